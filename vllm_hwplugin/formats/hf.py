@@ -1,0 +1,47 @@
+"""Hugging Face configs, from the hub, a folder or a file."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from transformers import CONFIG_MAPPING, AutoConfig, PretrainedConfig
+
+from vllm_hwplugin.errors import BadInput, one_line
+from vllm_hwplugin.formats.json_file import read_json
+
+
+def load_config(model: str, trust_remote_code: bool = False) -> PretrainedConfig:
+    """The config of a hub name, a folder or a config.json. No weights are fetched."""
+    content = read_json(find_config(model))
+    if trust_remote_code and "AutoConfig" in content.get("auto_map", ()):
+        try:
+            return AutoConfig.from_pretrained(model, trust_remote_code=True)
+        except Exception as error:  # The model's own code may raise anything.
+            raise BadInput(f"cannot load the config of {model}: {one_line(error)}") from error
+    return build_config(content, model)
+
+
+def find_config(model: str) -> Path:
+    path = Path(model).expanduser()
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, "config.json"))
+    except Exception as error:  # Each release of the hub client has its own HTTP errors.
+        cause = one_line(error.__cause__ or error)
+        raise BadInput(
+            f"{model} is not a folder, and the hub did not supply it: {cause}"
+        ) from error
+
+
+def build_config(content: dict[str, Any], source: str) -> PretrainedConfig:
+    """Let the model's config class fill in its defaults, as it does when the model loads."""
+    model_type = content.get("model_type")
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        hint = "; its own code needs --trust-remote-code" if "auto_map" in content else ""
+        raise BadInput(f"{source}: Transformers does not know model_type {model_type!r}{hint}")
+    try:
+        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(content))
+    except Exception as error:  # Config classes validate with many kinds of error.
+        raise BadInput(f"{source}: Transformers rejects this config: {one_line(error)}") from error
