@@ -1,0 +1,81 @@
+"""The toolkit of the CPU kernels: numba with explicit vectors, on torch's threads.
+
+@Kernel
+def _scale(thread: int, threads: int, x: Pointer, count: int, factor: float) -> None:
+    first, last = share((count + 15) // 16, thread, threads)
+    for i in range(16 * first, 16 * last, 16):
+        store_first(x + i, load_first(x + i, count - i, 16) * factor, count - i)
+
+@torch_op(mutates=["x"])
+def scale_(x: Tensor, factor: float) -> None:
+    threads = threads_for(x.numel(), 32768)
+    _scale.specialize(x.dtype)(threads, x.data_ptr(), x.numel(), factor)
+"""
+
+from .launch import Constant, Kernel, Launch, barrier, share, threads_for, workspace
+from .memory import (
+    Pointer,
+    load,
+    load_first,
+    load_pairs,
+    prefetch,
+    rounded_as,
+    stack_floats,
+    store,
+    store_first,
+    store_pairs,
+    view_as,
+)
+from .operators import torch_op
+from .vector import (
+    deinterleave,
+    exp,
+    fma,
+    helper,
+    interleave,
+    lane_numbers,
+    max_lanes,
+    maximum,
+    reinterpret,
+    splat,
+    sum_lanes,
+    swap_pairs,
+    to_float,
+    where_less,
+)
+
+__all__ = [
+    "Constant",
+    "Kernel",
+    "Launch",
+    "Pointer",
+    "barrier",
+    "deinterleave",
+    "exp",
+    "fma",
+    "helper",
+    "interleave",
+    "lane_numbers",
+    "load",
+    "load_first",
+    "load_pairs",
+    "max_lanes",
+    "maximum",
+    "prefetch",
+    "reinterpret",
+    "rounded_as",
+    "share",
+    "splat",
+    "stack_floats",
+    "store",
+    "store_first",
+    "store_pairs",
+    "sum_lanes",
+    "swap_pairs",
+    "threads_for",
+    "to_float",
+    "torch_op",
+    "view_as",
+    "where_less",
+    "workspace",
+]
