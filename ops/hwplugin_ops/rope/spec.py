@@ -1,0 +1,75 @@
+"""What a RoPE variant says about itself: which table rows and which channels it uses."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """The rows and channels of one rotation.
+
+    The table has vLLM's layout: one row for each position, `rotary_dim // 2` cosines followed by
+    as many sines.
+    """
+
+    head_size: int
+    rotary_dim: int
+    # True pairs channel i with i + rotary_dim / 2. False (GPT-J) pairs neighbours.
+    is_neox_style: bool = True
+    # Rotate the last `rotary_dim` channels of a head instead of the first.
+    trailing: bool = False
+    # Rotate by the negative angle.
+    inverse: bool = False
+    # The table row of position 0, and how many rows from there on are ours (default: the rest).
+    row_offset: int = 0
+    num_rows: int | None = None
+    # MRoPE: for each frequency, the row of `positions` that it follows.
+    axes: tuple[int, ...] | None = None
+    # True: position -p rotates backwards by p. False: a negative position is padding.
+    signed_positions: bool = False
+
+    def __post_init__(self) -> None:
+        if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_size:
+            raise ValueError(
+                "the rotary width must be even, positive and at most the head size: "
+                f"got rotary_dim {self.rotary_dim} and head_size {self.head_size}"
+            )
+        if self.row_offset < 0:
+            raise ValueError(f"row_offset must not be negative, got {self.row_offset}")
+        if self.axes is not None and (len(self.axes) != self.rotary_dim // 2 or min(self.axes) < 0):
+            raise ValueError(
+                f"MRoPE needs an axis of 0 or more for each of {self.rotary_dim // 2} frequencies, "
+                f"got {len(self.axes)}: {self.axes}"
+            )
+
+    @property
+    def first_channel(self) -> int:
+        return self.head_size - self.rotary_dim if self.trailing else 0
+
+    @property
+    def num_axes(self) -> int:
+        """Rows of multi-axis positions: time, height, width, and any further axis in use."""
+        return 1 if self.axes is None else max(3, max(self.axes) + 1)
+
+    def position_limit(self, table_rows: int) -> int:
+        """The first position that a table of this length does not cover."""
+        return table_rows - self.row_offset if self.num_rows is None else self.num_rows
+
+
+def sectioned_axes(sections: Sequence[int]) -> tuple[int, ...]:
+    """Qwen2-VL: a run of frequencies for each axis, `TTT HH WW`."""
+    return tuple(axis for axis, length in enumerate(sections) for _ in range(length))
+
+
+def interleaved_axes(sections: Sequence[int]) -> tuple[int, ...]:
+    """Qwen3-VL: the axes take turns until height and width have their share, `THW THW T`."""
+    count = len(sections)
+    return tuple(
+        frequency % count if frequency < count * sections[frequency % count] else 0
+        for frequency in range(sum(sections))
+    )
+
+
+def spatial_first_axes(spatial: int, temporal: int) -> tuple[int, ...]:
+    """Bailing and Ernie: `spatial` frequencies alternate, then time follows, `HW HW TTT`."""
+    return tuple(1 + frequency % 2 for frequency in range(spatial)) + (0,) * temporal
