@@ -8,12 +8,15 @@ from typing import Annotated
 
 import typer
 
+from vllm_hwplugin.cli.check import check
+
 app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(check)
 
 
 def _print_version(asked: bool) -> None:

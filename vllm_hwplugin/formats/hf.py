@@ -14,7 +14,7 @@ from vllm_hwplugin.formats.json_file import read_json
 def load_config(model: str, trust_remote_code: bool = False) -> PretrainedConfig:
     """The config of a hub name, a folder or a config.json. No weights are fetched."""
     content = read_json(find_config(model))
-    if trust_remote_code and "AutoConfig" in content.get("auto_map", ()):
+    if trust_remote_code and "auto_map" in content:
         try:
             return AutoConfig.from_pretrained(model, trust_remote_code=True)
         except Exception as error:  # The model's own code may raise anything.
@@ -35,13 +35,22 @@ def find_config(model: str) -> Path:
         ) from error
 
 
-def build_config(content: dict[str, Any], source: str) -> PretrainedConfig:
-    """Let the model's config class fill in its defaults, as it does when the model loads."""
+def build_config(
+    content: dict[str, Any], source: str, like: PretrainedConfig | None = None
+) -> PretrainedConfig:
+    """Let the config's class fill in its defaults, as it does when the model loads.
+
+    `like` lends its class, which may be a model's own code, to content of the same model type.
+    """
     model_type = content.get("model_type")
-    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+    if like is not None and like.model_type == model_type:
+        config_class = type(like)
+    elif isinstance(model_type, str) and model_type in CONFIG_MAPPING:
+        config_class = CONFIG_MAPPING[model_type]
+    else:
         hint = "; its own code needs --trust-remote-code" if "auto_map" in content else ""
         raise BadInput(f"{source}: Transformers does not know model_type {model_type!r}{hint}")
     try:
-        return CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(content))
+        return config_class.from_dict(copy.deepcopy(content))
     except Exception as error:  # Config classes validate with many kinds of error.
         raise BadInput(f"{source}: Transformers rejects this config: {one_line(error)}") from error

@@ -1,0 +1,21 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from vllm_hwplugin.cli import app
+
+
+@pytest.fixture
+def run_command(monkeypatch):
+    """Runs `vllm-hwplugin ARGS` in this process. With --json, `.report` is the parsed output."""
+    for name in ("VLLM_LOGGING_LEVEL", "TRANSFORMERS_VERBOSITY"):  # Restored after the test.
+        monkeypatch.setenv(name, "ERROR" if name.startswith("VLLM") else "error")
+
+    def run(*args):
+        result = CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+        if "--json" in args and result.exit_code != 2:
+            result.report = json.loads(result.stdout)
+        return result
+
+    return run
