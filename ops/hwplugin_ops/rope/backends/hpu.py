@@ -5,7 +5,7 @@ from importlib import import_module
 
 from torch import Tensor
 
-from hwplugin_ops.rope.elementwise import bind_elementwise
+from hwplugin_ops.rope.backends.elementwise import bind_elementwise
 from hwplugin_ops.rope.kernel import Kernel, Limits
 
 

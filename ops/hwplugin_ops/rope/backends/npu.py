@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from hwplugin_ops.rope import rows
+from hwplugin_ops.rope.backends.elementwise import bind_elementwise
 from hwplugin_ops.rope.call import Call, Rotated, Rotation
-from hwplugin_ops.rope.elementwise import bind_elementwise
 from hwplugin_ops.rope.kernel import Kernel, Limits
 from hwplugin_ops.rope.spec import sectioned_axes
 

@@ -6,7 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from hwplugin_ops.rope.elementwise import bind_elementwise
+from hwplugin_ops.rope.backends.elementwise import bind_elementwise
 from hwplugin_ops.rope.kernel import Kernel, Limits
 
 

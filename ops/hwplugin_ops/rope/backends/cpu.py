@@ -1,0 +1,35 @@
+"""The CPU: one vectorised pass over query and key, on torch's threads."""
+
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from hwplugin_ops.rope.backends.strided import bind_strided
+from hwplugin_ops.rope.call import Rotation
+from hwplugin_ops.rope.kernel import Kernel, Limits
+
+# The kernel keeps one token's cos and sin on its stack.
+MAX_ROTARY_DIM = 4096
+
+
+def load() -> str:
+    import_module("hwplugin_ops.rope.backends.cpu_launch")
+    return "a CPU"
+
+
+def bind_layout(*arguments: Any) -> Rotation:
+    from hwplugin_ops.rope.backends import cpu_launch
+
+    return cpu_launch.bind(*arguments)
+
+
+KERNELS = (
+    Kernel(
+        backend="cpu",
+        name="numba",
+        limits=Limits(devices=("cpu",), rotary_dims=range(2, MAX_ROTARY_DIM + 1)),
+        bind=partial(bind_strided, bind_layout),
+        load=load,
+        traceable=False,
+    ),
+)
