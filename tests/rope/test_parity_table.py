@@ -1,0 +1,21 @@
+"""Every case, back end and dtype against both oracles."""
+
+import pytest
+
+from hwplugin_ops.rope import BACKENDS
+from vllm_hwplugin.parity import table
+from vllm_hwplugin.parity.cases import CASES
+from vllm_hwplugin.rope.registry import OVERRIDES
+
+TARGETS = [("reference", "cpu"), ("cpu", "cpu"), ("hpu", "hpu"), ("npu", "npu")]
+
+
+@pytest.mark.parametrize("case", table.available(CASES), ids=lambda case: case.name)
+def test_case(case):
+    results = list(table.run(case, [t for t in TARGETS if t[0] in BACKENDS]))
+
+    assert [result for result in results if not result.ok or result.skipped] == []
+
+
+def test_every_variant_has_a_case():
+    assert {cls.variant for cls in OVERRIDES.values()} <= {case.variant for case in CASES}

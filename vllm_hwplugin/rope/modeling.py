@@ -1,0 +1,175 @@
+"""The Transformers route: models that never call `get_rope` use the same kernels.
+
+Their attention calls a function of its modeling file, such as `apply_rotary_pos_emb`. We replace
+that function if a probe shows that our kernel computes the same.
+"""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+
+from hwplugin_ops.rope import RopeSpec
+from vllm_hwplugin import patches
+from vllm_hwplugin.rope.modeling_probe import Proof, prove, sample_rows
+from vllm_hwplugin.rope.vision import has_row_for_each_token
+
+ROTATION_NAME = re.compile(r"_?apply_\w*(rotary|rope)")
+ROTARY_MODULE_NAME = re.compile(r"Rotary|Ro[Pp][Ee]")
+HEAD_SIZE_NAMES = ("head_dim", "head_size", "hidden_size_per_attention_head")
+
+
+@dataclass(frozen=True)
+class Routed:
+    name: str
+    uses: int
+    # The rotations that it performs; empty if it was left alone, for `reason`.
+    specs: tuple[RopeSpec, ...] = ()
+    reason: str | None = None
+
+
+class Unproven(Exception):
+    """Our kernel is not known to equal a model's function."""
+
+
+def route(model: nn.Module, switched_off: bool = False) -> list[Routed]:
+    """Replace the rotation functions that the Transformers modules in `model` call."""
+    users: dict[tuple[str, str], list[str]] = defaultdict(list)
+    namespaces = {}
+    for path, module in model.named_modules():
+        for name, namespace in _rotations_called_by(type(module)):
+            users[namespace["__name__"], name].append(path)
+            namespaces[namespace["__name__"]] = namespace
+
+    routed = []
+    for (file, name), paths in users.items():
+        function = original_of(namespaces[file][name])
+        label = f"{file.rpartition('.')[2]}.{name}"
+        try:
+            if switched_off:
+                raise Unproven("switched off by -rotary_embedding")
+            with torch.device("cpu"):
+                proof = _proof_for(function)
+                specs = _specs(model, paths, proof)
+            function = replacement(function, proof)
+            routed.append(Routed(label, len(paths), specs))
+        except Unproven as reason:
+            routed.append(Routed(label, len(paths), reason=str(reason)))
+        patches.replace_modeling_function(namespaces[file], name, function)
+    return routed
+
+
+def original_of(function: Callable) -> Callable:
+    return getattr(function, "hwplugin_original", function)
+
+
+def replacement(original: Callable, proof: Proof) -> Callable:
+    """A function with the arguments of `original`, which still gets the calls outside the proof."""
+    names, key_name, default_dim = proof.parameters, proof.key_name, proof.default_unsqueeze_dim
+    ropes = {
+        shape: (proof.meaning.rope(heads_first), -2 if heads_first else -3)
+        for shape, heads_first in proof.heads_first.items()
+    }
+    reads_first_half, keeps_dtype = proof.meaning.rows == "first half", proof.keeps_dtype
+
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False), **kwargs)
+        query, cos, sin = given.pop(names[0]), given.pop("cos"), given.pop("sin")
+        key = given.pop(key_name, None) if key_name else query
+        shape = (given.pop("unsqueeze_dim", default_dim), query.dim(), cos.dim())
+        rope, seq_dim = ropes.get(shape, (None, 0))
+        if (
+            rope is None
+            or key is None
+            or (given and any(value is not None for value in given.values()))
+            or not (keeps_dtype or cos.dtype == query.dtype)
+            or not has_row_for_each_token(cos, query, seq_dim)
+            or not _are_alike(query, key, seq_dim)
+        ):
+            return original(*args, **kwargs)
+        if reads_first_half:
+            half = cos.shape[-1] // 2
+            cos, sin = cos[..., :half], sin[..., :half]
+        if key_name:
+            return rope.apply(cos, sin, query, key)
+        return rope.apply(cos, sin, query, None)[0]
+
+    vars(rotate)["hwplugin_original"] = original
+    return rotate
+
+
+def _are_alike(query: torch.Tensor, key: torch.Tensor, seq_dim: int) -> bool:
+    """Whether they differ in their number of heads at most."""
+    first, second = query.shape, key.shape
+    return (
+        key.dtype == query.dtype
+        and len(first) == len(second)
+        and first[-1] == second[-1]
+        and first[seq_dim] == second[seq_dim]
+        and (len(first) == 3 or first[0] == second[0])
+    )
+
+
+@cache
+def _rotations_called_by(module_class: type) -> list[tuple[str, dict[str, Any]]]:
+    """The name of each, and the globals in which the class looks it up."""
+    found = {}
+    for base in module_class.__mro__:
+        # A model's own code is in `transformers_modules`.
+        if not base.__module__.startswith("transformers"):
+            continue
+        for method in map(inspect.unwrap, filter(inspect.isfunction, vars(base).values())):
+            for name in filter(ROTATION_NAME.match, method.__code__.co_names):
+                if callable(method.__globals__.get(name)):
+                    found[name] = method.__globals__
+    return list(found.items())
+
+
+def _proof_for(function: Callable) -> Proof:
+    proof = _cached_prove(function)
+    if proof is None:
+        raise Unproven("it computes something other than our kernels do")
+    return proof
+
+
+_cached_prove = cache(prove)
+
+
+def _specs(model: nn.Module, paths: list[str], proof: Proof) -> tuple[RopeSpec, ...]:
+    """The sizes in use. Where our kernel reads an angle once, the model must give it twice."""
+    meaning, specs = proof.meaning, {}
+    samples_of = cache(lambda rotary: list(sample_rows(rotary)))
+    for path in paths:
+        samples = [rows for rotary in _rotary_modules(model, path) for rows in samples_of(rotary)]
+        if meaning.rows == "twice" and not (samples and all(map(meaning.is_doubled, samples))):
+            raise Unproven("the two channels of a pair are not known to share one angle")
+        attention = model.get_submodule(path)
+        head_size = head_size_of(attention)
+        widths = {rows.shape[-1] * (2 if meaning.rows == "once" else 1) for rows in samples}
+        for width in sorted(widths) or [getattr(attention, "rotary_dim", None) or head_size]:
+            spec = RopeSpec(max(head_size, width), width, meaning.is_neox_style, meaning.trailing)
+            specs[spec] = None
+    return tuple(specs)
+
+
+def head_size_of(attention: nn.Module) -> int:
+    """For the self-check. Attention modules agree on no name for it; 64 is the commonest size."""
+    sizes = (getattr(attention, name, None) for name in HEAD_SIZE_NAMES)
+    return next((size for size in sizes if isinstance(size, int)), 64)
+
+
+def _rotary_modules(model: nn.Module, path: str) -> Iterator[nn.Module]:
+    """Those of the nearest enclosing module that has any: they give this one its cos and sin."""
+    parts = path.split(".")
+    for depth in range(len(parts), -1, -1):
+        children = model.get_submodule(".".join(parts[:depth])).children()
+        found = [child for child in children if ROTARY_MODULE_NAME.search(type(child).__name__)]
+        if found:
+            return iter(found)
+    return iter(())
