@@ -15,6 +15,10 @@ def scale_(x: Tensor, factor: float) -> None:
 from .launch import Constant, Kernel, Launch, barrier, share, threads_for, workspace
 from .memory import (
     Pointer,
+    as_float16,
+    as_float32,
+    as_int16,
+    as_int32,
     load,
     load_first,
     load_pairs,
@@ -24,7 +28,6 @@ from .memory import (
     store,
     store_first,
     store_pairs,
-    view_as,
 )
 from .operators import torch_op
 from .vector import (
@@ -49,6 +52,10 @@ __all__ = [
     "Kernel",
     "Launch",
     "Pointer",
+    "as_float16",
+    "as_float32",
+    "as_int16",
+    "as_int32",
     "barrier",
     "deinterleave",
     "exp",
@@ -75,7 +82,6 @@ __all__ = [
     "threads_for",
     "to_float",
     "torch_op",
-    "view_as",
     "where_less",
     "workspace",
 ]

@@ -16,6 +16,7 @@ STORED = {
     torch.float16: I16,
     torch.int8: I8,
     torch.uint8: I8,
+    torch.int16: I16,
     torch.int32: I32,
     torch.int64: I64,
 }
@@ -64,7 +65,7 @@ def widen(builder: Any, raw: Any, dtype: torch.dtype) -> Any:
         if _CONVERTS_HALF:
             return builder.fpext(builder.bitcast(raw, like(raw, ir.HalfType())), result)
         return _widen_half(builder, raw)
-    if dtype == torch.int8:
+    if dtype in (torch.int8, torch.int16):
         return builder.sitofp(raw, result)
     if dtype == torch.uint8:
         return builder.uitofp(raw, result)
@@ -72,7 +73,7 @@ def widen(builder: Any, raw: Any, dtype: torch.dtype) -> Any:
 
 
 def narrow(builder: Any, value: Any, dtype: torch.dtype) -> Any:
-    """Round to nearest even. NaN stays NaN in floats; int8 saturates."""
+    """Round to nearest even. NaN stays NaN in floats; integers saturate."""
     if dtype == torch.bfloat16:
         return builder.trunc(
             builder.lshr(round_bfloat16(builder, value), ints(value, 16)), like(value, I16)
@@ -82,13 +83,20 @@ def narrow(builder: Any, value: Any, dtype: torch.dtype) -> Any:
             half = builder.fptrunc(value, like(value, ir.HalfType()))
             return builder.bitcast(half, like(value, I16))
         return _narrow_half(builder, value)
-    if dtype == torch.int8:
-        value = elementwise(builder, "maxnum", value, floats(value, -128))
-        value = elementwise(builder, "minnum", value, floats(value, 127))
+    if dtype in (torch.int8, torch.int16):
+        for beyond, limit in (("<", torch.iinfo(dtype).min), (">", torch.iinfo(dtype).max)):
+            bound = floats(value, limit)
+            value = builder.select(builder.fcmp_ordered(beyond, value, bound), bound, value)
         # Adding 1.5 * 2**23 leaves the rounded integer in the low bits.
         shifted = builder.fadd(value, floats(value, 1.5 * 2**23))
-        return builder.trunc(builder.bitcast(shifted, like(value, I32)), like(value, I8))
+        return builder.trunc(builder.bitcast(shifted, like(value, I32)), like(value, STORED[dtype]))
     return value
+
+
+def split_bfloat16_pairs(builder: Any, both: Any) -> list[Any]:
+    """The lower and the upper bfloat16 of 32-bit lanes, as float32."""
+    halves = builder.shl(both, ints(both, 16)), builder.and_(both, ints(both, -0x10000))
+    return [builder.bitcast(half, like(both, F32)) for half in halves]
 
 
 def round_bfloat16(builder: Any, value: Any) -> Any:

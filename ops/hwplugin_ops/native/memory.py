@@ -1,6 +1,7 @@
 """Typed pointers for kernels. `pointer + n` moves by elements, `pointer[i]` is one element.
 
-Floats and int8 are read as float32 and rounded to nearest even when written. Nothing checks bounds.
+Floats, int8 and int16 are read as float32, and rounded to nearest even when written.
+Nothing checks bounds.
 """
 
 import operator
@@ -159,9 +160,7 @@ def load_pairs(typing: Any, pointer: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if pointer.stored == torch.bfloat16:
             both = emit_load(builder, values[0], Pointer(torch.int32), vector.lanes)
-            even = builder.shl(both, codec.ints(both, 16))
-            odd = builder.and_(both, codec.ints(both, -0x10000))
-            halves = [builder.bitcast(half, vector.llvm) for half in (even, odd)]
+            halves = codec.split_bfloat16_pairs(builder, both)
         else:
             both = emit_load(builder, values[0], pointer, 2 * vector.lanes)
             halves = emit_deinterleave(builder, both)
@@ -206,12 +205,20 @@ def prefetch(typing: Any, pointer: Any) -> Any:
     return types.none(pointer), generate
 
 
-@primitive
-def view_as(typing: Any, pointer: Any, other: Any) -> Any:
-    """The address of `pointer` with the element type of `other`."""
-    return other(pointer, other), lambda context, builder, signature, values: builder.bitcast(
-        values[0], values[1].type
-    )
+def _view(dtype: torch.dtype) -> Any:
+    viewed = Pointer(dtype)
+
+    def view(typing: Any, pointer: Any) -> Any:
+        return viewed(pointer), lambda context, builder, signature, values: builder.bitcast(
+            values[0], context.get_value_type(viewed)
+        )
+
+    return primitive(view)
+
+
+# The same address with another element type.
+as_float32, as_float16 = _view(torch.float32), _view(torch.float16)
+as_int32, as_int16 = _view(torch.int32), _view(torch.int16)
 
 
 @primitive

@@ -1,0 +1,125 @@
+"""Products with float32, float16 and bfloat16 weights, summed in float32."""
+
+import math
+
+from ..native import (
+    Kernel,
+    Pointer,
+    fma,
+    helper,
+    load_first,
+    prefetch,
+    share,
+    splat,
+    store,
+)
+from ..native.tile import PANEL, add_outer, add_tile, load_unordered, store_tile, zero_tile
+from .output import write_rows
+
+_AHEAD = 64 * PANEL
+# Summing in runs keeps the rounding error of long rows as small as that of a BLAS.
+_RUN = 1024
+
+
+def row_size(in_features: int) -> int:
+    """The 4-byte words of a widened input row. A spare line keeps rows in different cache sets."""
+    return -(-in_features // 32) * 32 + 16
+
+
+@helper
+def _one_row(x: Pointer, weights: Pointer, depth: int, sums: Pointer) -> None:
+    # Four sums, since one would wait for its own last addition.
+    a = b = c = d = splat(0.0, PANEL)
+    for quad in range(depth // 4):
+        at, w = x + 4 * quad, weights + 4 * quad * PANEL
+        prefetch(w + _AHEAD)
+        prefetch(w + _AHEAD + 2 * PANEL)
+        a = fma(load_unordered(w, PANEL), at[0], a)
+        b = fma(load_unordered(w + PANEL, PANEL), at[1], b)
+        c = fma(load_unordered(w + 2 * PANEL, PANEL), at[2], c)
+        d = fma(load_unordered(w + 3 * PANEL, PANEL), at[3], d)
+    for k in range(depth // 4 * 4, depth):
+        a = fma(load_unordered(weights + k * PANEL, PANEL), x[k], a)
+    store(sums, (a + b) + (c + d))
+
+
+@helper
+def _some_rows(
+    x: Pointer, stride: int, weights: Pointer, depth: int, sums: Pointer, rows: int
+) -> None:
+    store_tile(sums, PANEL, zero_tile(rows, PANEL))
+    for start in range(0, depth, _RUN):
+        tile = zero_tile(rows, PANEL)
+        for k in range(start, min(start + _RUN, depth)):
+            prefetch(weights + k * PANEL + _AHEAD)
+            tile = add_outer(tile, x + k, stride, load_unordered(weights + k * PANEL, PANEL))
+        add_tile(sums, PANEL, tile)
+
+
+@Kernel
+def product(
+    thread: int,
+    threads: int,
+    x: Pointer,
+    weights: Pointer,
+    bias: Pointer,
+    out: Pointer,
+    scratch: Pointer,
+    has_bias: int,
+    tokens: int,
+    x_stride: int,
+    depth: int,
+    out_features: int,
+    group: int,
+    stride: int,
+) -> None:
+    """Each thread widens `group` tokens at a time, and takes them through its share of panels."""
+    widened = scratch + thread * group * (stride + PANEL)
+    sums = widened + group * stride
+    panels = (out_features + PANEL - 1) // PANEL
+    first, last = share((tokens + group - 1) // group * panels, thread, threads)
+    for unit in range(first, last):
+        token, panel = unit // panels * group, unit % panels
+        rows = min(group, tokens - token)
+        if unit == first or panel == 0:
+            for row in range(rows):
+                source = x + (token + row) * x_stride
+                for k in range(0, depth, 16):
+                    store(widened + row * stride + k, load_first(source + k, depth - k, 16))
+        w = weights + panel * depth * PANEL
+        row = 0
+        while row < rows:
+            at, to = widened + row * stride, sums + row * PANEL
+            if rows - row >= 6:
+                _some_rows(at, stride, w, depth, to, 6)
+                row += 6
+            elif rows - row >= 4:
+                _some_rows(at, stride, w, depth, to, 4)
+                row += 4
+            elif rows - row >= 2:
+                _some_rows(at, stride, w, depth, to, 2)
+                row += 2
+            else:
+                _one_row(at, w, depth, to)
+                row += 1
+        to = out + token * out_features
+        write_rows(sums, rows, w, bias, has_bias, to, out_features, panel * PANEL)
+
+
+@Kernel
+def gather(
+    thread: int,
+    threads: int,
+    ids: Pointer,
+    weights: Pointer,
+    out: Pointer,
+    count: int,
+    depth: int,
+    out_features: int,
+) -> None:
+    first, last = share(count, thread, threads)
+    for i in range(first, last):
+        row, is_known = ids[i], 0 <= ids[i] < out_features
+        source = weights + row // PANEL * depth * PANEL + row % PANEL
+        for k in range(depth):
+            out[i * depth + k] = source[k * PANEL] if is_known else math.nan

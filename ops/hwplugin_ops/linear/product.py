@@ -1,0 +1,109 @@
+"""The operators on packed weights."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..native import Launch, target, threads_for, torch_op, workspace
+from ..native.rows import FLOATS, as_rows
+from ..native.tile import PANEL
+from . import floats, quantized
+from .packing import FLOAT_KINDS, QUANTIZED_BITS, PackedWeight
+
+# The tokens that share one pass over the weights: as many as fit the inner caches.
+_GROUP_WORDS, _LEAST_GROUP = 96 << 10, 48
+# From here on, bfloat16 instructions repay a temporary copy of the weights in oneDNN's order.
+ONEDNN_TOKENS = 64 if any(map(target.has, ("avx512bf16", "amx-bf16", "bf16"))) else math.inf
+_ONEDNN_BYTES = 8 << 20
+
+
+def linear(x: Tensor, weight: PackedWeight, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias` for `x` `[..., in_features]`, summed in float32, in `x`'s dtype."""
+    return packed_linear(x, weight.data, bias, weight.kind, weight.out_features, weight.in_features)
+
+
+def rows(weight: PackedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """`weight[ids]`, as an embedding needs it. An id outside the matrix gives a row of NaN."""
+    return packed_rows(
+        ids, weight.data, dtype, weight.kind, weight.out_features, weight.in_features
+    )
+
+
+@cache
+def _product(kind: str, dtype: torch.dtype) -> tuple[Launch, Callable[[int], int]]:
+    if dtype not in FLOATS:
+        raise ValueError(f"needs float32, float16 or bfloat16 input, got {dtype}")
+    if kind in FLOAT_KINDS:
+        choices = (dtype, FLOAT_KINDS[kind], dtype, dtype, torch.float32)
+        return floats.product.specialize(*choices), floats.row_size
+    choices = (dtype, torch.int32, dtype, dtype, torch.float32)
+    return quantized.product.specialize(*choices, QUANTIZED_BITS[kind]), quantized.row_size
+
+
+@torch_op(fake=lambda x, data, bias, kind, width, depth: x.new_empty((*x.shape[:-1], width)))
+def packed_linear(
+    x: Tensor, data: Tensor, bias: Tensor | None, kind: str, out_features: int, in_features: int
+) -> Tensor:
+    if x.shape[-1] != in_features:
+        raise ValueError(f"needs {in_features} input features, got shape {list(x.shape)}")
+    if bias is not None:
+        if bias.shape != (out_features,):
+            raise ValueError(f"needs a bias of {out_features}, got shape {list(bias.shape)}")
+        bias = bias.to(x.dtype).contiguous()
+    launch, row_size = _product(kind, x.dtype)
+    x, tokens, x_stride = as_rows(x)
+    out = x.new_empty((*x.shape[:-1], out_features))
+    if tokens >= ONEDNN_TOKENS and kind == "BF16" and x.dtype == torch.bfloat16:
+        _through_onednn(x.reshape(tokens, -1), data, bias, out.view(tokens, -1))
+    elif tokens:
+        stride = row_size(in_features)
+        groups = -(-tokens // max(_GROUP_WORDS // stride, _LEAST_GROUP))
+        group = min(tokens, -(-tokens // (12 * groups)) * 12)
+        threads = threads_for(tokens * in_features * out_features, 1 << 15)
+        launch(
+            threads,
+            x.data_ptr(),
+            data.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            out.data_ptr(),
+            workspace(4 * threads * group * (stride + PANEL)),
+            bias is not None,
+            *(tokens, x_stride, in_features, out_features, group, stride),
+        )
+    return out
+
+
+def _through_onednn(x: Tensor, data: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    panels = data.view(x.dtype).view(-1, x.shape[1], PANEL)
+    step = max(1, _ONEDNN_BYTES // panels[0].nbytes)
+    for first in range(0, len(panels), step):
+        columns = slice(first * PANEL, (first + step) * PANEL)
+        to = out[:, columns]
+        weights = panels[first : first + step].transpose(0, 1).flatten(1)[:, : to.shape[1]]
+        to.copy_(x @ weights if bias is None else torch.addmm(bias[columns], x, weights))
+
+
+@torch_op(
+    fake=lambda ids, data, dtype, kind, width, depth: ids.new_empty(
+        (*ids.shape, depth), dtype=dtype
+    )
+)
+def packed_rows(
+    ids: Tensor, data: Tensor, dtype: torch.dtype, kind: str, out_features: int, in_features: int
+) -> Tensor:
+    if ids.dtype not in (torch.int32, torch.int64) or not ids.is_cpu or dtype not in FLOATS:
+        raise ValueError(
+            f"needs integer ids on the CPU and a float dtype, got {ids.dtype}, {dtype}"
+        )
+    if kind in FLOAT_KINDS:
+        launch = floats.gather.specialize(ids.dtype, FLOAT_KINDS[kind], dtype)
+    else:
+        launch = quantized.gather.specialize(ids.dtype, torch.int32, dtype, QUANTIZED_BITS[kind])
+    ids = ids.contiguous()
+    out = ids.new_empty((*ids.shape, in_features), dtype=dtype)
+    pointers = ids.data_ptr(), data.data_ptr(), out.data_ptr()
+    launch(threads_for(out.numel(), 8192), *pointers, ids.numel(), in_features, out_features)
+    return out

@@ -1,0 +1,180 @@
+"""The inner step of a matrix product: a few rows of sums, held in registers as a tuple."""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba import types
+
+from . import codec, target
+from .codec import I16, I32, I64, shuffle
+from .memory import Pointer, emit_load, emit_store
+from .vector import Vector, broadcast, emit_deinterleave, emit_interleave, primitive
+
+PANEL = 32 if target.has("avx512f") else 16
+"""The lanes of a row: two registers on x86, so that six rows and their operands fit."""
+
+
+def _row(builder: Any, address: Any, stride: Any, row: int) -> Any:
+    return builder.gep(address, [builder.mul(stride, I64(row))])
+
+
+def _everywhere(context: Any, builder: Any, address: Any, vector: Vector) -> Any:
+    return broadcast(context, builder, builder.load(address, align=1), vector.element, vector)
+
+
+def _each_row(tile: Any, operands: tuple[Any, ...], emit: Any) -> Any:
+    """A primitive that returns `tile`, with `emit(context, builder, row, *operands)` as rows."""
+    return tile(*operands), lambda context, builder, signature, values: context.make_tuple(
+        builder, tile, [emit(context, builder, row, *values) for row in range(tile.count)]
+    )
+
+
+@primitive
+def zero_tile(typing: Any, rows: Any, lanes: Any) -> Any:
+    vector = Vector(lanes.literal_value)
+    tile = types.UniTuple(vector, rows.literal_value)
+    return _each_row(tile, (rows, lanes), lambda *_: ir.Constant(vector.llvm, None))
+
+
+@primitive
+def load_tile(typing: Any, pointer: Any, stride: Any, rows: Any, lanes: Any) -> Any:
+    vector = Vector(lanes.literal_value)
+
+    def emit(context: Any, builder: Any, row: int, address: Any, stride: Any, *_: Any) -> Any:
+        return emit_load(builder, _row(builder, address, stride, row), pointer, vector.lanes)
+
+    tile = types.UniTuple(vector, rows.literal_value)
+    return _each_row(tile, (pointer, types.int64, rows, lanes), emit)
+
+
+def _write_rows(pointer: Pointer, tile: Any, accumulate: bool) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, stride, rows = values
+        for row in range(tile.count):
+            place, value = _row(builder, address, stride, row), builder.extract_value(rows, row)
+            if accumulate:
+                value = builder.fadd(value, emit_load(builder, place, pointer, value.type.count))
+            emit_store(builder, place, pointer, value)
+
+    return types.none(pointer, types.int64, tile), generate
+
+
+@primitive
+def store_tile(typing: Any, pointer: Any, stride: Any, tile: Any) -> Any:
+    return _write_rows(pointer, tile, accumulate=False)
+
+
+@primitive
+def add_tile(typing: Any, pointer: Any, stride: Any, tile: Any) -> Any:
+    """Add the tile to what memory holds."""
+    return _write_rows(pointer, tile, accumulate=True)
+
+
+@primitive
+def add_outer(typing: Any, tile: Any, column: Any, stride: Any, vector: Any) -> Any:
+    """`tile[row] + column[row * stride] * vector`, for a float32 `column`."""
+
+    def emit(context: Any, builder: Any, row: int, *values: Any) -> Any:
+        sums, address, stride, factor = values
+        number = _everywhere(context, builder, _row(builder, address, stride, row), vector)
+        previous = builder.extract_value(sums, row)
+        return codec.elementwise(builder, "fmuladd", number, factor, previous)
+
+    return _each_row(tile, (tile, column, types.int64, vector), emit)
+
+
+@primitive
+def add_products(typing: Any, tile: Any, matrix: Any, stride: Any, vector: Any) -> Any:
+    """`tile[row] + load(matrix + row * stride) * vector`."""
+
+    def emit(context: Any, builder: Any, row: int, *values: Any) -> Any:
+        sums, address, stride, factor = values
+        loaded = emit_load(builder, _row(builder, address, stride, row), matrix, vector.lanes)
+        previous = builder.extract_value(sums, row)
+        return codec.elementwise(builder, "fmuladd", loaded, factor, previous)
+
+    return _each_row(tile, (tile, matrix, types.int64, vector), emit)
+
+
+@primitive
+def load_unordered(typing: Any, pointer: Any, lanes: Any) -> Any:
+    """As `load`, in the order that is cheapest to widen: bfloat16's even elements come first."""
+    vector = Vector(lanes.literal_value)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if pointer.stored != torch.bfloat16:
+            return emit_load(builder, values[0], pointer, vector.lanes)
+        both = emit_load(builder, values[0], Pointer(torch.int32), vector.lanes // 2)
+        halves = codec.split_bfloat16_pairs(builder, both)
+        return shuffle(builder, *halves, range(vector.lanes))
+
+    return vector(pointer, lanes), generate
+
+
+@primitive
+def in_order(typing: Any, pointer: Any, vector: Any) -> Any:
+    """Undo the order that `load_unordered(pointer)` gives."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value, half = values[1], vector.lanes // 2
+        if pointer.stored != torch.bfloat16:
+            return value
+        halves = (shuffle(builder, value, value, range(i, i + half)) for i in (0, half))
+        return emit_interleave(builder, *halves)
+
+    return vector(pointer, vector), generate
+
+
+@primitive
+def integer_tile(typing: Any, column: Any, stride: Any, rows: Any, lanes: Any) -> Any:
+    """Rows of int32, each filled with `column[row * stride]`."""
+    vector = Vector(lanes.literal_value, types.int32)
+
+    def emit(context: Any, builder: Any, row: int, address: Any, stride: Any, *_: Any) -> Any:
+        return _everywhere(context, builder, _row(builder, address, stride, row), vector)
+
+    tile = types.UniTuple(vector, rows.literal_value)
+    return _each_row(tile, (column, types.int64, rows, lanes), emit)
+
+
+def _dot_pairs(builder: Any, a: Any, b: Any) -> Any:
+    """Each 32-bit lane holds two int16; multiply them pairwise and add the two products."""
+    lanes = a.type.count
+    if lanes > 8 and target.has("avx2") and not (lanes == 16 and target.has("avx512bw")):
+        halves = (range(lanes // 2), range(lanes // 2, lanes))
+        parts = [_dot_pairs(builder, *(shuffle(builder, v, v, h) for v in (a, b))) for h in halves]
+        return shuffle(builder, parts[0], parts[1], range(lanes))
+    result = a.type
+    a, b = (builder.bitcast(value, ir.VectorType(I16, 2 * lanes)) for value in (a, b))
+    if target.has("avx2"):
+        name = "llvm.x86.avx2.pmadd.wd" if lanes == 8 else "llvm.x86.avx512.pmaddw.d.512"
+        return codec.call(builder, name, result, a, b)
+    products = builder.mul(*(builder.sext(value, codec.like(value, I32)) for value in (a, b)))
+    return builder.add(*emit_deinterleave(builder, products))
+
+
+@primitive
+def add_integer_outer(typing: Any, tile: Any, column: Any, stride: Any, vector: Any) -> Any:
+    """`add_outer` for two steps at once: each int32 of `column` and `vector` is two int16."""
+
+    def emit(context: Any, builder: Any, row: int, *values: Any) -> Any:
+        sums, address, stride, factor = values
+        pair = _everywhere(context, builder, _row(builder, address, stride, row), vector)
+        return builder.add(builder.extract_value(sums, row), _dot_pairs(builder, pair, factor))
+
+    return _each_row(tile, (tile, column, types.int64, vector), emit)
+
+
+@primitive
+def add_scaled(typing: Any, tile: Any, integers: Any, column: Any, stride: Any, vector: Any) -> Any:
+    """`tile[row] + integers[row] * column[row * stride] * vector`."""
+
+    def emit(context: Any, builder: Any, row: int, *values: Any) -> Any:
+        sums, counts, address, stride, factor = values
+        number = _everywhere(context, builder, _row(builder, address, stride, row), vector)
+        count = builder.sitofp(builder.extract_value(counts, row), vector.llvm)
+        previous = builder.extract_value(sums, row)
+        return codec.elementwise(builder, "fmuladd", count, builder.fmul(number, factor), previous)
+
+    return _each_row(tile, (tile, integers, column, types.int64, vector), emit)
