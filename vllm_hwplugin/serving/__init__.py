@@ -1,0 +1,1 @@
+"""Our vLLM platform. Imported only when it is the one chosen."""
