@@ -9,4 +9,8 @@ __all__ = ["SCALE_BYTES", "AttentionSpec", "Buckets", "PagedBatch", "kernel_for"
 
 
 def kernel_for(device_type: str) -> Callable[..., None]:
-    return reference.attend
+    if device_type != "cpu":
+        return reference.attend
+    from hwplugin_ops.attention import cpu  # imports numba
+
+    return cpu.attend

@@ -119,21 +119,40 @@ def _spare(builder: Any, pointer: Pointer, lanes: int) -> Any:
     return cgutils.alloca_once(builder, STORED[pointer.stored], size=lanes)
 
 
+def emit_readable(builder: Any, address: Any, pointer: Pointer, count: Any, lanes: int) -> Any:
+    """`address` if it has `lanes` elements, else that of a copy of `count` padded with zeros."""
+    size, spare = pointer.stored.itemsize, _spare(builder, pointer, lanes)
+    is_tail, start = builder.icmp_signed("<", count, I64(lanes)), builder.block
+    with builder.if_then(is_tail, likely=False):
+        cgutils.memset(builder, spare, I64(lanes * size), 0)
+        cgutils.raw_memcpy(builder, spare, address, count, size)
+        copied = builder.block
+    readable = builder.phi(address.type)
+    readable.add_incoming(address, start)
+    readable.add_incoming(spare, copied)
+    return readable
+
+
 @primitive
 def load_first(typing: Any, pointer: Any, count: Any, lanes: Any) -> Any:
     """As `load`, but reads at most `count` (> 0) elements. The other lanes are zero."""
     vector = _loaded(pointer, lanes)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        address, count, _ = values
-        size, spare = pointer.stored.itemsize, _spare(builder, pointer, vector.lanes)
-        is_tail = builder.icmp_signed("<", count, I64(vector.lanes))
-        with builder.if_then(is_tail, likely=False):
-            cgutils.memset(builder, spare, I64(vector.lanes * size), 0)
-            cgutils.raw_memcpy(builder, spare, address, count, size)
-        return emit_load(builder, builder.select(is_tail, spare, address), pointer, vector.lanes)
+        address = emit_readable(builder, values[0], pointer, values[1], vector.lanes)
+        return emit_load(builder, address, pointer, vector.lanes)
 
     return vector(pointer, types.int64, lanes), generate
+
+
+@primitive
+def padded(typing: Any, pointer: Any, count: Any, lanes: Any) -> Any:
+    """A pointer from which any load of `lanes` elements behaves as `load_first` does."""
+    return pointer(
+        pointer, types.int64, lanes
+    ), lambda context, builder, signature, values: emit_readable(
+        builder, values[0], pointer, values[1], lanes.literal_value
+    )
 
 
 @primitive
@@ -218,7 +237,7 @@ def _view(dtype: torch.dtype) -> Any:
 
 # The same address with another element type.
 as_float32, as_float16 = _view(torch.float32), _view(torch.float16)
-as_int32, as_int16 = _view(torch.int32), _view(torch.int16)
+as_int16, as_int32, as_int64 = _view(torch.int16), _view(torch.int32), _view(torch.int64)
 
 
 @primitive

@@ -9,7 +9,7 @@ from numba import types
 from . import codec, target
 from .codec import I16, I32, I64, shuffle
 from .memory import Pointer, emit_load, emit_store
-from .vector import Vector, broadcast, emit_deinterleave, emit_interleave, primitive
+from .vector import Vector, broadcast, emit_deinterleave, emit_fold, emit_interleave, primitive
 
 PANEL = 32 if target.has("avx512f") else 16
 """The lanes of a row: two registers on x86, so that six rows and their operands fit."""
@@ -98,6 +98,26 @@ def add_products(typing: Any, tile: Any, matrix: Any, stride: Any, vector: Any) 
 
 
 @primitive
+def sum_rows(typing: Any, tile: Any) -> Any:
+    """The sums of four rows, as one vector."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = [builder.extract_value(values[0], row) for row in range(4)]
+        rows = [emit_fold(builder, row, 8, builder.fadd) for row in rows]
+        # Adding neighbours within groups of four lanes is one instruction on x86 and Arm.
+        evens = [0, 2, 8, 10, 4, 6, 12, 14]
+
+        def add_neighbours(a: Any, b: Any) -> Any:
+            odds = [lane + 1 for lane in evens]
+            return builder.fadd(shuffle(builder, a, b, evens), shuffle(builder, a, b, odds))
+
+        sums = add_neighbours(add_neighbours(*rows[:2]), add_neighbours(*rows[2:]))
+        return emit_fold(builder, sums, 4, builder.fadd)
+
+    return Vector(4)(tile), generate
+
+
+@primitive
 def load_unordered(typing: Any, pointer: Any, lanes: Any) -> Any:
     """As `load`, in the order that is cheapest to widen: bfloat16's even elements come first."""
     vector = Vector(lanes.literal_value)
@@ -110,6 +130,19 @@ def load_unordered(typing: Any, pointer: Any, lanes: Any) -> Any:
         return shuffle(builder, *halves, range(vector.lanes))
 
     return vector(pointer, lanes), generate
+
+
+@primitive
+def unordered(typing: Any, pointer: Any, vector: Any) -> Any:
+    """Put the lanes in the order that `load_unordered(pointer)` gives."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if pointer.stored != torch.bfloat16:
+            return values[1]
+        even, odd = emit_deinterleave(builder, values[1])
+        return shuffle(builder, even, odd, range(vector.lanes))
+
+    return vector(pointer, vector), generate
 
 
 @primitive

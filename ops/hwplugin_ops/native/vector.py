@@ -136,12 +136,18 @@ def reinterpret(typing: Any, value: Any) -> Any:
     return _emit(vector, (value,), lambda builder, bits: builder.bitcast(bits, vector.llvm))
 
 
+def emit_fold(builder: Any, value: Any, lanes: int, combine: Callable[..., Any]) -> Any:
+    """Combine the halves of a vector until `lanes` are left."""
+    while (count := value.type.count) > lanes:
+        halves = (range(count // 2), range(count // 2, count))
+        value = combine(*(shuffle(builder, value, value, half) for half in halves))
+    return value
+
+
 def _reduce(vector: Vector, combine: Callable[..., Any]) -> Any:
     def emit(builder: Any, value: Any) -> Any:
-        while (lanes := value.type.count) > 1:
-            halves = (range(lanes // 2), range(lanes // 2, lanes))
-            value = combine(builder, *(shuffle(builder, value, value, half) for half in halves))
-        return builder.extract_element(value, I32(0))
+        folded = emit_fold(builder, value, 1, lambda a, b: combine(builder, a, b))
+        return builder.extract_element(folded, I32(0))
 
     return _emit(types.float32, (vector,), emit)
 
@@ -163,6 +169,15 @@ def swap_pairs(typing: Any, vector: Any) -> Any:
     """Lanes 1, 0, 3, 2, ..."""
     lanes = [lane ^ 1 for lane in range(vector.lanes)]
     return _emit(vector, (vector,), lambda builder, value: shuffle(builder, value, value, lanes))
+
+
+@primitive
+def repeat(typing: Any, vector: Any, times: Any) -> Any:
+    """The whole vector, several times in a row."""
+    lanes = list(range(vector.lanes)) * times.literal_value
+    return _emit(
+        Vector(len(lanes)), (vector, times), lambda builder, v, _: shuffle(builder, v, v, lanes)
+    )
 
 
 def emit_interleave(builder: Any, even: Any, odd: Any) -> Any:
