@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from vllm_hwplugin.cli.check import check
+from vllm_hwplugin.cli.doctor import doctor
+from vllm_hwplugin.cli.parity import parity
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -16,6 +18,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(doctor)
+app.command()(parity)
 app.command()(check)
 
 
