@@ -17,3 +17,15 @@ def registered(accelerators, monkeypatch):
     rope.register()
     yield
     forget_self_checks()
+
+
+@pytest.fixture
+def wrong_habana_kernel(monkeypatch):
+    """The stand-in with the sign of sin flipped."""
+    from habana_frameworks.torch.hpex import kernels
+
+    right = kernels.apply_rotary_pos_emb
+    monkeypatch.setattr(
+        kernels, "apply_rotary_pos_emb", lambda x, cos, sin, *rest: right(x, cos, -sin, *rest)
+    )
+    forget_self_checks()

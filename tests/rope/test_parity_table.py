@@ -2,7 +2,6 @@
 
 import pytest
 
-from hwplugin_ops.rope import BACKENDS
 from vllm_hwplugin.parity import table
 from vllm_hwplugin.parity.cases import CASES
 from vllm_hwplugin.rope.registry import OVERRIDES
@@ -12,7 +11,7 @@ TARGETS = [("reference", "cpu"), ("cpu", "cpu"), ("hpu", "hpu"), ("npu", "npu")]
 
 @pytest.mark.parametrize("case", table.available(CASES), ids=lambda case: case.name)
 def test_case(case):
-    results = list(table.run(case, [t for t in TARGETS if t[0] in BACKENDS]))
+    results = list(table.run(case, TARGETS))
 
     assert [result for result in results if not result.ok or result.skipped] == []
 

@@ -82,8 +82,6 @@ def frequencies(case: Case) -> np.ndarray:
 def magnitude(case: Case) -> float:
     settings, factor = case.parameters, max(scaling_factor(case), 1)
     is_long_rope = settings["rope_type"] == "longrope"
-    if is_long_rope and "long_mscale" in settings:
-        return settings[("short_mscale", "long_mscale")[case.max_model_len > trained_length(case)]]
     if not (is_long_rope or is_yarn(case)):
         return 1.0
     if settings.get("attention_factor") is not None:

@@ -29,16 +29,15 @@ class Result:
     backend: str
     dtype: str
     tolerance: float
-    library_error: float | None = None
-    formula_error: float | None = None
-    # Why there are no numbers: the case is outside the back end's limits, or the call went wrong.
+    # Against whichever oracle is further away.
+    error: float | None = None
+    # Why there is no error: the case is outside the back end's limits, or the call went wrong.
     skipped: str | None = None
     fault: str | None = None
 
     @property
     def ok(self) -> bool:
-        errors = (self.library_error, self.formula_error)
-        return not self.fault and all(error is None or error <= self.tolerance for error in errors)
+        return not self.fault and (self.error or 0) <= self.tolerance
 
 
 def available(cases: Iterable[Case]) -> list[Case]:
@@ -52,7 +51,7 @@ def tolerance(case: Case, dtype: torch.dtype) -> float:
 
 
 def error_of(actual: Tensor, expected: Tensor) -> float:
-    difference = (actual.cpu().double() - expected).abs().nan_to_num(nan=torch.inf)
+    difference = (actual.cpu().double() - expected).abs()
     return (difference.max() / expected.abs().max()).item()
 
 
@@ -74,7 +73,7 @@ def run(
             except Exception as error:  # A vendor's library can raise anything.
                 yield Result(*row, fault=f"{type(error).__name__}: {error}")
             else:
-                yield Result(*row, error_of(outputs, library), error_of(outputs, formula))
+                yield Result(*row, max(error_of(outputs, library), error_of(outputs, formula)))
 
 
 def _outputs(
@@ -92,6 +91,8 @@ def _outputs(
             )
         if call_counts[backend] == calls:
             raise RuntimeError(f"the {backend} back end was not called")
+        if not all(x.isfinite().all() for x in rotated):
+            raise RuntimeError("the result is not finite")
         if any(x.dtype != dtype for x in rotated):
             raise RuntimeError(f"the result is not {dtype}")
         outputs.append(torch.cat([x.cpu() for x in rotated], dim=1))

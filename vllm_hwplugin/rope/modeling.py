@@ -7,9 +7,10 @@ that function if a probe shows that our kernel computes the same.
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,21 +18,24 @@ from torch import nn
 
 from hwplugin_ops.rope import RopeSpec
 from vllm_hwplugin import patches
-from vllm_hwplugin.rope.modeling_probe import Proof, prove, sample_rows
+from vllm_hwplugin.rope.modeling_probe import Proof, prove, rebuilt, sample_rows
 from vllm_hwplugin.rope.vision import has_row_for_each_token
 
 ROTATION_NAME = re.compile(r"_?apply_\w*(rotary|rope)")
 ROTARY_MODULE_NAME = re.compile(r"Rotary|Ro[Pp][Ee]")
 HEAD_SIZE_NAMES = ("head_dim", "head_size", "hidden_size_per_attention_head")
 
+Users = dict[nn.Module, tuple[nn.Module, ...]]
+
 
 @dataclass(frozen=True)
 class Routed:
     name: str
+    variant: str
     uses: int
     # The rotations that it performs; empty if it was left alone, for `reason`.
-    specs: tuple[RopeSpec, ...] = ()
-    reason: str | None = None
+    specs: tuple[RopeSpec, ...]
+    reason: str | None
 
 
 class Unproven(Exception):
@@ -40,29 +44,45 @@ class Unproven(Exception):
 
 def route(model: nn.Module, switched_off: bool = False) -> list[Routed]:
     """Replace the rotation functions that the Transformers modules in `model` call."""
-    users: dict[tuple[str, str], list[str]] = defaultdict(list)
+    # For each function, the modules that call it and the rotary modules that feed them.
+    users: dict[tuple[str, str], Users] = defaultdict(dict)
     namespaces = {}
-    for path, module in model.named_modules():
-        for name, namespace in _rotations_called_by(type(module)):
-            users[namespace["__name__"], name].append(path)
-            namespaces[namespace["__name__"]] = namespace
+    copy_of = cache(rebuilt)
+    with torch.device("cpu"):
+        for path, module in model.named_modules():
+            for name, namespace in _rotations_called_by(type(module)):
+                copies = map(copy_of, _rotary_modules(model, path))
+                users[namespace["__name__"], name][module] = tuple(filter(None, copies))
+                namespaces[namespace["__name__"]] = namespace
+        return [
+            _route(namespaces[file], name, callers, switched_off)
+            for (file, name), callers in users.items()
+        ]
 
-    routed = []
-    for (file, name), paths in users.items():
-        function = original_of(namespaces[file][name])
-        label = f"{file.rpartition('.')[2]}.{name}"
-        try:
-            if switched_off:
-                raise Unproven("switched off by -rotary_embedding")
-            with torch.device("cpu"):
-                proof = _proof_for(function)
-                specs = _specs(model, paths, proof)
-            function = replacement(function, proof)
-            routed.append(Routed(label, len(paths), specs))
-        except Unproven as reason:
-            routed.append(Routed(label, len(paths), reason=str(reason)))
-        patches.replace_modeling_function(namespaces[file], name, function)
-    return routed
+
+def _route(namespace: dict[str, Any], name: str, users: Users, switched_off: bool) -> Routed:
+    function = original_of(namespace[name])
+    try:
+        if switched_off:
+            raise Unproven("switched off by -rotary_embedding")
+        proof = prove(function)
+        if proof is None:
+            raise Unproven("it computes something other than our kernels do")
+        specs, reason = _specs(users, proof), None
+        function = replacement(function, proof)
+    except Unproven as cause:
+        specs, reason = (), str(cause)
+    patches.replace_modeling_function(namespace, name, function)
+    file = namespace["__name__"].rpartition(".")[2]
+    return Routed(f"{file}.{name}", _variant(users), len(users), specs, reason)
+
+
+def _variant(users: Users) -> str:
+    names = set()
+    for rotary in chain(*users.values()):
+        rope_type = getattr(rotary, "rope_type", "default")
+        names.update(rope_type.values() if isinstance(rope_type, dict) else [rope_type])
+    return " and ".join(sorted("plain" if name == "default" else name for name in names)) or "plain"
 
 
 def original_of(function: Callable) -> Callable:
@@ -131,25 +151,14 @@ def _rotations_called_by(module_class: type) -> list[tuple[str, dict[str, Any]]]
     return list(found.items())
 
 
-def _proof_for(function: Callable) -> Proof:
-    proof = _cached_prove(function)
-    if proof is None:
-        raise Unproven("it computes something other than our kernels do")
-    return proof
-
-
-_cached_prove = cache(prove)
-
-
-def _specs(model: nn.Module, paths: list[str], proof: Proof) -> tuple[RopeSpec, ...]:
+def _specs(users: Users, proof: Proof) -> tuple[RopeSpec, ...]:
     """The sizes in use. Where our kernel reads an angle once, the model must give it twice."""
     meaning, specs = proof.meaning, {}
     samples_of = cache(lambda rotary: list(sample_rows(rotary)))
-    for path in paths:
-        samples = [rows for rotary in _rotary_modules(model, path) for rows in samples_of(rotary)]
+    for attention, rotaries in users.items():
+        samples = [rows for rotary in rotaries for rows in samples_of(rotary)]
         if meaning.rows == "twice" and not (samples and all(map(meaning.is_doubled, samples))):
             raise Unproven("the two channels of a pair are not known to share one angle")
-        attention = model.get_submodule(path)
         head_size = head_size_of(attention)
         widths = {rows.shape[-1] * (2 if meaning.rows == "once" else 1) for rows in samples}
         for width in sorted(widths) or [getattr(attention, "rotary_dim", None) or head_size]:
@@ -164,12 +173,12 @@ def head_size_of(attention: nn.Module) -> int:
     return next((size for size in sizes if isinstance(size, int)), 64)
 
 
-def _rotary_modules(model: nn.Module, path: str) -> Iterator[nn.Module]:
+def _rotary_modules(model: nn.Module, path: str) -> list[nn.Module]:
     """Those of the nearest enclosing module that has any: they give this one its cos and sin."""
     parts = path.split(".")
     for depth in range(len(parts), -1, -1):
         children = model.get_submodule(".".join(parts[:depth])).children()
         found = [child for child in children if ROTARY_MODULE_NAME.search(type(child).__name__)]
         if found:
-            return iter(found)
-    return iter(())
+            return found
+    return []

@@ -6,6 +6,7 @@ Functions of one name differ between models, so nothing is taken from the name.
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from typing import Any, Literal
 
@@ -66,6 +67,7 @@ class Proof:
     keeps_dtype: bool
 
 
+@cache
 def prove(function: Callable) -> Proof | None:
     """The meaning under which our reference gives what `function` gives, if there is one."""
     # With the `kernels` package installed, Transformers makes a module of the function.
@@ -84,7 +86,7 @@ def prove(function: Callable) -> Proof | None:
             arguments["unsqueeze_dim"] = unsqueeze_dim
         try:
             return function(**arguments) if key_name else (function(**arguments),)
-        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError):
+        except Exception:  # Not a call that it takes, and each function says so in its own way.
             return None
 
     dims = (1, 2) if "unsqueeze_dim" in names else (None,)
@@ -143,21 +145,24 @@ def _inputs(meaning: Meaning, shape: Shape, heads_first: bool, width: int) -> tu
     return rows(), rows(), heads(QUERY_HEADS), heads(KEY_HEADS)
 
 
-def sample_rows(rotary: nn.Module) -> Iterator[Tensor]:
-    """cos and sin from a model's rotary module, for each form of positions that it accepts."""
+def rebuilt(rotary: nn.Module) -> nn.Module | None:
+    """A rotary module to try out: the model's may be on the meta device, and may keep state."""
     try:
-        # A new one, since the model's may be on the meta device, and dynamic RoPE keeps state.
-        fresh = type(rotary)(rotary.config)
-    except (AttributeError, TypeError):
-        return
-    rope_type = getattr(fresh, "rope_type", None)
+        return type(rotary)(rotary.config)
+    except Exception:  # It may be a model's own code.
+        return None
+
+
+def sample_rows(rotary: nn.Module) -> Iterator[Tensor]:
+    """cos and sin from a rotary module, for each form of positions that it accepts."""
+    rope_type = getattr(rotary, "rope_type", None)
     layer_types = [(name,) for name in rope_type] if isinstance(rope_type, dict) else [()]
     x = torch.zeros(1, SEQ, 1, dtype=torch.float32)
     for size, layer_type in product(((1, SEQ), (3, 1, SEQ), (4, 1, SEQ), (SEQ, 2)), layer_types):
         positions = torch.arange(1, 1 + torch.Size(size).numel()).view(size)
         try:
-            rows = fresh(x, positions, *layer_type)
-        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError, AssertionError):
+            rows = rotary(x, positions, *layer_type)
+        except Exception:  # Not its form, and each module says so in its own way.
             continue
         if isinstance(rows, tuple):
             yield from rows

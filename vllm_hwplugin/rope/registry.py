@@ -27,6 +27,7 @@ LONG_ROPE = "Phi3LongRoPEScaledRotaryEmbedding"
 
 LEFT_ALONE = {
     "RotaryEmbeddingBase": "abstract",
+    "VitMropeSetup": "it computes rows for a vision tower, and rotates nothing",
     "FourierRotaryEmbedding": "its table is learned, and differs between heads",
     "CohereDSparkRotaryEmbedding": "its model calls the CUDA kernel directly",
     "MistralRotaryEmbedding": "it rebuilds its table from a checkpoint's weights",

@@ -67,7 +67,7 @@ def attach(
     reports = [replace(report, name=names[report], uses=count) for report, count in uses.items()]
 
     for routed in modeling.route(model, switched_off):
-        report = RopeReport(routed.name, "transformers", "transformers", None, uses=routed.uses)
+        report = RopeReport(routed.name, routed.variant, "transformers", None, uses=routed.uses)
         if routed.reason:
             reports.append(replace(report, fallback=routed.reason))
         choices = [_checked(Rope(spec), device, dtype, dtype, True) for spec in routed.specs]
