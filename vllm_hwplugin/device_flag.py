@@ -12,7 +12,7 @@ from pathlib import Path
 from vllm_hwplugin.devices import DEVICE_VARIABLE, DEVICES
 
 
-def _is_vllm_command() -> bool:
+def is_vllm_command() -> bool:
     """Another program's `--device` is its own."""
     interpreter_arguments = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
     runs_module = "-m" in interpreter_arguments and interpreter_arguments[-1].startswith("vllm.")
@@ -21,7 +21,7 @@ def _is_vllm_command() -> bool:
 
 def export() -> None:
     """Set HWPLUGIN_DEVICE from `--device`, or else from `device:` in the `--config` file."""
-    if not _is_vllm_command():
+    if not is_vllm_command():
         return
     parser = argparse.ArgumentParser(prog="vllm", add_help=False, allow_abbrev=False)
     parser.add_argument("--device")
@@ -45,7 +45,7 @@ def _device_in(config_file: str | None) -> object:
 
 
 def add_to(parser: argparse.ArgumentParser | None) -> None:
-    if parser is None or not _is_vllm_command() or "--device" in parser._option_string_actions:
+    if parser is None or not is_vllm_command() or "--device" in parser._option_string_actions:
         return
     parser.add_argument(
         "--device",

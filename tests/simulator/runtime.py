@@ -36,6 +36,7 @@ def make_runtime(device_type, card_name):
     runtime.synchronize = lambda: None
     runtime.get_device_name = get_device_name
     runtime.mem_get_info = mem_get_info
+    runtime.Stream, runtime.Event = type("Stream", (), {}), type("Event", (), {})
     runtime._lazy_init = initialise
     runtime._is_in_bad_fork = lambda: False
     runtime.manual_seed_all = lambda seed: None
@@ -64,6 +65,10 @@ class Hccl(dist.ProcessGroup):
 
     def getBackendName(self):
         return "hccl"
+
+    @property
+    def group_name(self):
+        return dist.distributed_c10d._world.pg_names[self]
 
     def _carried(name):
         return lambda self, *args: getattr(self.gloo, name)(*map(_on_host, args))

@@ -34,7 +34,7 @@ def check_weights_fit(config: VllmConfig) -> None:
     if model.quantization or config.load_config.load_format not in ("auto", "safetensors"):
         return
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
-    count = sum(math.prod(tensor["shape"]) for tensor in tensors.values())
+    count = sum(math.prod(entry["shape"]) for entry in tensors.values() if "shape" in entry)
     needed = count * model.dtype.itemsize / config.parallel_config.world_size
     free, _ = _free_memory(config)
     if needed > free:

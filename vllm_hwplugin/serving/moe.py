@@ -72,7 +72,7 @@ def _products(layer: Any, name: str) -> list[Callable[[torch.Tensor], torch.Tens
     pairs = zip(matrices.data, biases, strict=True)
     if not matrices.is_cpu:
         return [functools.partial(F.linear, weight=matrix, bias=bias) for matrix, bias in pairs]
-    products = [lambda x, w=pack(matrix), b=bias: linear(x, w, b) for matrix, bias in pairs]
+    products = [functools.partial(linear, weight=pack(matrix), bias=bias) for matrix, bias in pairs]
     matrices.data = matrices.new_empty(len(matrices), 0, 0)  # the packed copy is the only one
     return products
 

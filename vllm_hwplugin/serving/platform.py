@@ -44,6 +44,10 @@ class HwPlatform(Platform):
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 
     @classmethod
+    def validate_request(cls, processed_inputs: Any, params: Any) -> None:
+        refusals.check_request(params)
+
+    @classmethod
     def get_attn_backend_cls(
         cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
     ) -> str:
@@ -140,8 +144,16 @@ class NpuPlatform(HwPlatform):
 
 class CpuPlatform(HwPlatform):
     device_name = device_type = "cpu"
-    dispatch_key = ray_device_key = "CPU"
+    dispatch_key = "CPU"
     dist_backend = "gloo"
+    ray_device_key = "GPU"  # vLLM places Ray workers by accelerator, so a slot stands in for one
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        super().check_and_update_config(vllm_config)
+        parallel = vllm_config.parallel_config
+        if parallel.distributed_executor_backend == "ray":  # for a cluster that vLLM starts
+            os.environ.setdefault("RAY_OVERRIDE_RESOURCES", f'{{"GPU": {parallel.world_size}}}')
 
     @classmethod
     def opaque_attention_op(cls) -> bool:

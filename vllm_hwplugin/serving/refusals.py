@@ -7,6 +7,7 @@ if TYPE_CHECKING:
 
 KV_CACHE_DTYPES = ("auto", "float16", "bfloat16", "int8_per_token_head")
 QUANTIZATIONS = (None, "hwplugin_gguf")
+MODEL_STOP_TOKENS = 16  # kept free for those that vLLM adds to a request's own
 
 
 def refuse(feature: str) -> NoReturn:
@@ -68,6 +69,22 @@ def check_attention(selected_backend: Any, layer: Any) -> None:
             **_cache_dtype(layer.kv_cache_dtype or "auto"),
         }
     )
+
+
+def check_request(params: Any) -> None:
+    """The sampler has room for only so many ids. It finds out in the worker, and ends it."""
+    from vllm.exceptions import VLLMValidationError
+    from vllm.v1.worker.cpu import logits_processors as room
+
+    limits = {
+        "allowed_token_ids": room.MAX_NUM_ALLOWED_TOKEN_IDS,
+        "logit_bias": room.MAX_NUM_LOGIT_BIAS_TOKENS,
+    }
+    if getattr(params, "min_tokens", 0):
+        limits["stop_token_ids"] = room.MAX_NUM_STOP_TOKEN_IDS - MODEL_STOP_TOKENS
+    for name, limit in limits.items():
+        if (count := len(getattr(params, name, None) or ())) > limit:
+            raise VLLMValidationError(f"{name} has {count} entries; the limit is {limit}")
 
 
 def _cache_dtype(dtype: str) -> dict[str, object]:

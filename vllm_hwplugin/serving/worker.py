@@ -17,6 +17,7 @@ from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
+from vllm_hwplugin import gguf_serving
 from vllm_hwplugin.devices import choose_platform
 from vllm_hwplugin.serving import memory
 from vllm_hwplugin.serving.runner import Runner
@@ -58,6 +59,7 @@ class Worker(WorkerBase):
             self.model_runner = Runner(self.vllm_config, self.device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        gguf_serving.register()
         memory.check_weights_fit(self.vllm_config)
         with set_current_vllm_config(self.vllm_config):
             self.model_runner.load_model(load_dummy_weights=load_dummy_weights)
