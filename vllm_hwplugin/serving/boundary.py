@@ -26,6 +26,7 @@ class DeviceModel:
         self, model: Any, device: torch.device, buckets: Buckets | None, most_logits: int
     ) -> None:
         self.model, self.device, self.buckets = model, device, buckets
+        self.run = model  # the CPU puts its recordings here
         self.most_logits = self.padded(most_logits)
         self.from_previous_stage: IntermediateTensors | None = None
 
@@ -52,7 +53,7 @@ class DeviceModel:
                 elif isinstance(value, Tensor):
                     inputs[name] = self.pad(value).to(self.device)
         with rope.step():
-            return self.model(**inputs)
+            return self.run(**inputs)
 
     def logits_at(self, hidden_states: Tensor, tokens: Tensor) -> Tensor:
         """On the host. For a decode step, this is the one transfer from the device."""

@@ -42,6 +42,12 @@ class Runner(StandaloneCPUModelRunner):
         self.rope_reports = rope.attach(model, self.vllm_config)
         most_logits = min(self.max_num_reqs * self.logits_per_request, self.max_num_tokens)
         self.model = DeviceModel(model, self.model_device, self.buckets, most_logits)
+        if self.model_device == HOST:
+            from vllm_hwplugin.serving import cpu_layers, cpu_replay  # these import numba
+
+            cpu_layers.prepare(model)
+            if cpu_replay.can_replay(model, self.vllm_config):
+                self.model.run = cpu_replay.ReplayingModel(model)
         if encoder := getattr(self.model_state, "encoder_runner", None):
             self.model_state.encoder_runner = DeviceEncoder(encoder, self.model)
         if self.pooling_runner:

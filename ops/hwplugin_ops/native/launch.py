@@ -29,10 +29,12 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 class _ThreadState(threading.local):
     def __init__(self) -> None:
-        self.workspaces = [torch.empty(0, dtype=torch.uint8, device="cpu")]
+        self.workspace = torch.empty(0, dtype=torch.uint8, device="cpu")
+        # While set, this is told of each launch: the code's address, threads, packed arguments.
+        self.observer: Callable[[int, int, bytes], None] | None = None
 
 
-_state = _ThreadState()
+state = _ThreadState()
 
 
 class Kernel:
@@ -77,10 +79,13 @@ class Kernel:
         pack, run_alone = struct.Struct(layout).pack, _Entry(address)
 
         def launch(threads: int, *arguments: float) -> None:
+            packed = pack(*arguments)
+            if state.observer:
+                state.observer(address, threads, packed)
             if threads == 1:
-                run_alone(pack(*arguments))
+                run_alone(packed)
             else:
-                _parallel(address, pack(*arguments), threads, 0)
+                _parallel(address, packed, threads, 0)
 
         return launch
 
@@ -92,10 +97,10 @@ def threads_for(work: int, grain: int) -> int:
 
 def workspace(size: int) -> int:
     """The address of `size` bytes, aligned to 64, that the calling thread's kernels all reuse."""
-    buffers = _state.workspaces
-    if buffers[-1].numel() < size:
-        buffers[-1] = torch.empty(1 << (size - 1).bit_length(), dtype=torch.uint8, device="cpu")
-    return buffers[-1].data_ptr()
+    if state.workspace.numel() < size:
+        size = 1 << (size - 1).bit_length()
+        state.workspace = torch.empty(size, dtype=torch.uint8, device="cpu")
+    return state.workspace.data_ptr()
 
 
 @helper

@@ -11,9 +11,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("hwplugin", "FRAGMENT")
 
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
-"""The plain function behind each operator, for callers that can do without the dispatcher."""
-
 
 def torch_op(
     *, mutates: Sequence[str] = (), fake: Callable[..., Any] = lambda *arguments: None
@@ -30,7 +27,6 @@ def torch_op(
         _library.impl(name, function, "CPU")
         torch.library.register_fake(f"hwplugin::{name}", fake, lib=_library)
         operator = getattr(torch.ops.hwplugin, name).default
-        IMPLEMENTATIONS[operator] = function
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
