@@ -74,7 +74,7 @@ def apply_rope(config: PretrainedConfig, overrides: Mapping[str, Any]) -> dict[s
 
 def _own_parameters(config: PretrainedConfig) -> dict[str, Any]:
     """A model's own config class may still keep theta beside the block."""
-    own = next(filter(None, map(vars(config).get, _BLOCK_KEYS)), {})
+    own: dict[str, Any] = next(filter(None, map(vars(config).get, _BLOCK_KEYS)), {})
     if ALL_LAYERS not in by_layer_type(own):
         return dict(own)
     return _without_nulls({key: getattr(config, key, None) for key in _BARE_KEYS}) | own

@@ -3,10 +3,9 @@
 import functools
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from vllm_hwplugin import devices
+from vllm_hwplugin import device_flag, devices
 from vllm_hwplugin.errors import BadInput
 
 
@@ -27,7 +26,7 @@ def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
         try:
             return wrapper(original, *args, **kwargs)
         except BadInput as error:
-            if Path(sys.argv[0]).name == "vllm":  # The command would bury it in a traceback.
+            if device_flag.is_vllm_command():  # The command would bury it in a traceback.
                 sys.exit(f"error: {error}")
             raise
 

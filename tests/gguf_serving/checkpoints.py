@@ -102,6 +102,13 @@ def convert(model, path, types=None, keys=None, tensors=None, metadata=None):
     )
 
 
+def write(path, architecture, scaling, types, settings):
+    """Write a GGUF; returns its source's log-probability of each token of the prompt."""
+    source = make_model(architecture, scaling, **settings)
+    convert(source, path, types)
+    return log_probabilities(source)[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
+
+
 def _quantize(rows, kind):
     if kind != gguf.GGMLQuantizationType.Q6_K:
         return gguf.quantize(rows, kind)

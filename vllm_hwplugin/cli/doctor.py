@@ -46,7 +46,7 @@ def doctor(
 
 def _show(report: dict[str, Any]) -> Iterator[RenderableType]:
     yield ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    sections = {
+    sections: dict[tuple[str, ...], list[tuple]] = {
         ("requirement", "found", "fits"): [
             (fit["rule"], fit["found"] or "nothing", _FITS[fit["fits"]]) for fit in report["fits"]
         ],

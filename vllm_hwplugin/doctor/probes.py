@@ -54,9 +54,10 @@ def list_backends() -> list[dict[str, Any]]:
 
 
 def platform() -> dict[str, Any]:
-    choice = devices.choose_platform()
-    from vllm.platforms import current_platform
+    import vllm.platforms
 
+    choice = devices.choose_platform()
+    current_platform = vllm.platforms.current_platform
     if not current_platform.device_type:
         raise RuntimeError(f"vLLM has no platform on this machine: {choice.reason}")
     resolved = type(current_platform)

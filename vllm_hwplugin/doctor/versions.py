@@ -17,7 +17,7 @@ PACKAGES = (
 # The first is built for the release of the second that has the same number.
 _SAME_RELEASE = {"torch-npu": "torch", "vllm-gaudi": "vllm", "vllm-ascend": "vllm"}
 # Gaudi software and the torch that it is built for, from vllm-gaudi's release notes.
-_GAUDI_TORCH = {(1, 24, 0): (2, 10), (1, 24, 1): (2, 11)}
+_GAUDI_TORCH: dict[tuple, tuple] = {(1, 24, 0): (2, 10), (1, 24, 1): (2, 11)}
 
 
 def installed() -> dict[str, str]:

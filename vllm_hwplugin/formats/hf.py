@@ -26,6 +26,8 @@ def find_config(model: str) -> Path:
     path = Path(model).expanduser()
     if path.exists():
         return path / "config.json" if path.is_dir() else path
+    if path.is_absolute() or model.startswith("."):
+        raise BadInput(f"there is no folder {model}")
     try:
         return Path(huggingface_hub.hf_hub_download(model, "config.json"))
     except Exception as error:  # Each release of the hub client has its own HTTP errors.

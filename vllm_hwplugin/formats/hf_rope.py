@@ -25,7 +25,7 @@ OLD_TYPE_NAMES = {"su": "longrope", "mrope": "default"}
 # Keys that describe the model's heads, not a scaling.
 GEOMETRY_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 # Their code interleaves M-RoPE's axes whatever the config says.
-_ALWAYS_INTERLEAVED = ("qwen3_vl", "qwen3_5", "qwen3_omni")
+ALWAYS_INTERLEAVED = ("qwen3_vl", "qwen3_5", "qwen3_omni")
 # Found among rope parameters, with no effect on the rotation.
 _INERT_KEYS = ("finetuned", "llama_4_scaling_beta", "max_position_embeddings")
 
@@ -79,9 +79,7 @@ def _read_block(block: dict[str, Any], config: PretrainedConfig) -> Rope:
     head_size = count(head_size or config.hidden_size // config.num_attention_heads, "head_dim")
     share = positive(block.get("partial_rotary_factor", 1), "partial_rotary_factor")
     sections = read_sections(block.get("mrope_section", ()), "mrope_section")
-    interleaved = block.get("mrope_interleaved") or config.model_type.startswith(
-        _ALWAYS_INTERLEAVED
-    )
+    interleaved = block.get("mrope_interleaved") or config.model_type.startswith(ALWAYS_INTERLEAVED)
     return Rope(
         head_size=head_size,
         # Proportional RoPE pairs the whole head, and gives some pairs a frequency of zero.

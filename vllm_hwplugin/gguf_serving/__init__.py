@@ -15,6 +15,7 @@ NAME = "hwplugin_gguf"
 
 
 def register() -> None:
+    """Name our loader and quantisation method to vLLM. Each process that uses them calls this."""
     from vllm.model_executor.layers.quantization import register_quantization_config
     from vllm.model_executor.model_loader import register_model_loader
 
@@ -45,5 +46,6 @@ def redirect(args: Any) -> None:
         with_tokenizer=args.tokenizer is None and not args.skip_tokenizer_init,
         keep_packed=current_platform.device_type == "cpu",
     )
+    register()
     args.served_model_name = args.served_model_name or [str(args.model)]
     args.model, args.model_weights, args.load_format = str(folder), str(path), NAME

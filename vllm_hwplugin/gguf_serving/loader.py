@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from vllm.config import ModelConfig
@@ -29,5 +30,5 @@ class GgufLoader(BaseModelLoader):
         for weight in weights:
             yield weight.name, tensors.read(file, weight, packed, model_config.dtype)
 
-    def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
+    def load_weights(self, model: Any, model_config: ModelConfig) -> None:
         model.load_weights(self.get_all_weights(model_config, model))

@@ -8,6 +8,7 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
 from vllm_hwplugin.errors import BadInput, Unsupported
 from vllm_hwplugin.formats import gguf_rope
@@ -15,7 +16,6 @@ from vllm_hwplugin.formats.gguf_file import GgufFile, expand, split_pairs
 from vllm_hwplugin.formats.row_order import MOVED_ROWS
 from vllm_hwplugin.gguf_serving.packed import fused_name
 
-_Type = gguf.GGMLQuantizationType
 _PACKED_TYPES = ("Q4_0", "Q8_0")
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 # llama.cpp gives the output matrix of a Q4_0 file this type. It is a quarter of a small model and
@@ -114,7 +114,7 @@ def read(
     def convert(part: np.ndarray) -> torch.Tensor:
         floats = expand(part, tensor)
         if kind:
-            return torch.tensor(gguf.quantize(floats, _Type[kind]))
+            return torch.tensor(gguf.quantize(floats, GGMLQuantizationType[kind]))
         return torch.tensor(floats, dtype=dtype)
 
     if len(tensor.shape) == 1:
@@ -134,7 +134,9 @@ def describe_expansion(weights: list[Weight], packed: dict[str, str], dtype: tor
             target = kind or str(dtype).removeprefix("torch.")
             groups[stored, target].append(tensor.name.split(".")[-2])
             before += tensor.n_bytes
-            values, size = gguf.GGML_QUANT_SIZES[_Type[kind]] if kind else (1, dtype.itemsize)
+            values, size = (
+                GGML_QUANT_SIZES[GGMLQuantizationType[kind]] if kind else (1, dtype.itemsize)
+            )
             after += tensor.n_elements // values * size
     if not groups:
         return "no quantised tensor is expanded"
