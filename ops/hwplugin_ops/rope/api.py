@@ -6,7 +6,7 @@ from torch import Tensor
 from hwplugin_ops.rope import rows
 from hwplugin_ops.rope.call import Form, Rotated, check_table, has_axes
 from hwplugin_ops.rope.choice import Choice, choose, forced_backend
-from hwplugin_ops.rope.dispatch import Dispatcher
+from hwplugin_ops.rope.dispatch import dispatcher_for
 from hwplugin_ops.rope.kernel import Request
 from hwplugin_ops.rope.spec import RopeSpec
 
@@ -22,10 +22,10 @@ class Rope:
     def __init__(self, spec: RopeSpec, backend: str | None = None) -> None:
         self.spec = spec
         self.forced = forced = forced_backend(backend)
-        self._apply = Dispatcher(spec, Form(), forced)
-        self._apply_ = Dispatcher(spec, Form(in_place=True), forced)
-        self._apply_rows = Dispatcher(spec, Form(rows_given=True), forced)
-        self._apply_rows_ = Dispatcher(spec, Form(rows_given=True, in_place=True), forced)
+        self._apply = dispatcher_for(spec, Form(), forced)
+        self._apply_ = dispatcher_for(spec, Form(in_place=True), forced)
+        self._apply_rows = dispatcher_for(spec, Form(rows_given=True), forced)
+        self._apply_rows_ = dispatcher_for(spec, Form(rows_given=True, in_place=True), forced)
 
     def apply(self, positions: Tensor, table: Tensor, query: Tensor, key: Tensor | None) -> Rotated:
         """Return the rotated query and key as new tensors."""
@@ -89,8 +89,10 @@ class RowsRope:
     ) -> None:
         spec = RopeSpec(2, 2, is_neox_style, trailing)
         forced, row_width = forced_backend(backend), 1 if widened else 2
-        self._apply = Dispatcher(spec, Form(True, heads_first), forced, row_width)
-        self._apply_ = Dispatcher(spec, Form(True, heads_first, in_place=True), forced, row_width)
+        self._apply = dispatcher_for(spec, Form(True, heads_first), forced, row_width)
+        self._apply_ = dispatcher_for(
+            spec, Form(True, heads_first, in_place=True), forced, row_width
+        )
 
     def apply(self, cos: Tensor, sin: Tensor, query: Tensor, key: Tensor | None) -> Rotated:
         """Return the rotated query and key as new tensors."""

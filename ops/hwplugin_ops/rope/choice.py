@@ -88,7 +88,7 @@ def backend_problems() -> dict[str, str | None]:
             kernel.load()
             problems[kernel.backend] = None
         except Exception as error:
-            problems[kernel.backend] = _load_failure(error)
+            problems.setdefault(kernel.backend, _load_failure(error))
     return problems
 
 

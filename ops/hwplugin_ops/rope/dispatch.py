@@ -1,18 +1,19 @@
 """Takes a call to its kernel, in eager mode and under torch.compile.
 
 For one token the cost of RoPE is Python. So a call is checked and given a kernel only the first
-time that its shapes, strides and dtypes are seen; later calls look the result up.
+time that its shapes, strides and dtypes are seen; later calls reuse that plan.
 """
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import cache
 from operator import index
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.compiler import is_compiling
 
 from hwplugin_ops.rope import choice
@@ -21,31 +22,50 @@ from hwplugin_ops.rope.call import Call, Form, Rotated, Rotation, check_call
 from hwplugin_ops.rope.kernel import Request
 from hwplugin_ops.rope.spec import RopeSpec
 
-MAX_PLANS = 1024
+# For each dispatcher. The layers of a step share few shapes, and a plan is quickly made again.
+MAX_PLANS = 8
 
 # Calls by back end, in this process. A compiled graph counts only for `cpu` and `triton`: the
 # other back ends become part of the graph.
 call_counts: Counter[str] = Counter()
 
-# The plans of every dispatcher, so that a failed self-check can withdraw them all.
-_plans: dict[tuple, tuple[Rotation, str]] = {}
+_dispatchers: dict[str, "Dispatcher"] = {}
+
+# Whether tensors fit it, the rotation, and its back end.
+Plan = tuple[Callable[..., bool], Rotation, str]
+
+
+def dispatcher_for(
+    spec: RopeSpec, form: Form, forced: str | None, row_width: int = 0
+) -> "Dispatcher":
+    """With `row_width`, the spec's sizes are placeholders: the head size is the query's last
+    dimension, and each entry of a cos row stands for that many channels.
+    """
+    return _dispatcher(json.dumps([asdict(spec), asdict(form), forced, row_width]))
 
 
 def forget_plans() -> None:
-    _plans.clear()
+    for dispatcher in _dispatchers.values():
+        dispatcher.plans = []
+
+
+def _dispatcher(settings: str) -> "Dispatcher":
+    if settings not in _dispatchers:
+        _dispatchers[settings] = Dispatcher(settings)
+    return _dispatchers[settings]
 
 
 class Dispatcher:
-    """One form of call for one spec.
+    """One form of call for one spec. Compiled graphs outlive the process, so its name is text."""
 
-    With `row_width` set, the spec's sizes are placeholders: the head size is the query's last
-    dimension, and each entry of a cos row stands for that many channels.
-    """
+    def __init__(self, settings: str) -> None:
+        spec, form, self.forced, self.row_width = json.loads(settings)
+        spec["axes"] = spec["axes"] and tuple(spec["axes"])
+        self.settings, self.spec, self.form = settings, RopeSpec(**spec), Form(**form)
+        self.plans: list[Plan] = []
 
-    def __init__(self, spec: RopeSpec, form: Form, forced: str | None, row_width: int = 0) -> None:
-        self.spec, self.form, self.forced, self.row_width = spec, form, forced, row_width
-        # Compiled graphs outlive the process, so they name a dispatcher by its settings.
-        self.settings = json.dumps([asdict(spec), asdict(form), forced, row_width])
+    def __reduce__(self) -> tuple:
+        return _dispatcher, (self.settings,)
 
     def run(self, first: Tensor, second: Tensor, query: Tensor, key: Tensor | None) -> Rotated:
         if is_compiling():
@@ -55,22 +75,13 @@ class Dispatcher:
     def run_eagerly(
         self, first: Tensor, second: Tensor, query: Tensor, key: Tensor | None
     ) -> Rotated:
-        other = query if key is None else key
-        # fmt: off
-        signature = (
-            self.settings, key is None, query.requires_grad or other.requires_grad,
-            first.shape, first.stride(), first.dtype, first.device,
-            second.shape, second.stride(), second.dtype, second.device,
-            query.shape, query.stride(), query.dtype, query.device,
-            other.shape, other.stride(), other.dtype, other.device,
-        )
-        # fmt: on
-        plan = _plans.get(signature)
-        if plan is None:
-            if len(_plans) >= MAX_PLANS:
-                forget_plans()
-            plan = _plans[signature] = self._plan(first, second, query, key)
-        rotation, backend = plan
+        for plan in self.plans:
+            if plan[0](first, second, query, key):
+                break
+        else:
+            plan = self._plan(first, second, query, key)
+            self.plans = [plan, *self.plans[: MAX_PLANS - 1]]
+        _, rotation, backend = plan
         call_counts[backend] += 1
         return rotation(first, second, query, key)
 
@@ -81,20 +92,21 @@ class Dispatcher:
             spec = RopeSpec(head_size, width * self.row_width, spec.is_neox_style, spec.trailing)
         return check_call(spec, self.form, first, second, query, key)
 
-    def _plan(
-        self, first: Tensor, second: Tensor, query: Tensor, key: Tensor | None
-    ) -> tuple[Rotation, str]:
+    def _plan(self, first: Tensor, second: Tensor, query: Tensor, key: Tensor | None) -> Plan:
         call = self._check(first, second, query, key)
-        request = Request(call.spec, *_facts(call, second, query, key))
+        request = Request(call.spec, *_facts(call, first, second, query, key))
         kernel = choice.choose_and_log(request, self.forced)
-        if call.tokens == 0:
-            return _keep if self.form.in_place else _copy, kernel.backend
-        return kernel.bind(call, first, second, query, key), kernel.backend
+        rotation: Rotation = _keep if self.form.in_place else _copy
+        if call.tokens:
+            rotation = kernel.bind(call, first, second, query, key)
+        return _fits(first, second, query, key), rotation, kernel.backend
 
     def _trace(self, first: Tensor, second: Tensor, query: Tensor, key: Tensor | None) -> Rotated:
         call = self._check(first, second, query, key)
         sizes = index(call.spec.head_size), index(call.spec.rotary_dim)
-        kernel = KERNELS[_kernel_index(self.settings, *sizes, *_facts(call, second, query, key))]
+        kernel = KERNELS[
+            _kernel_index(self.settings, *sizes, *_facts(call, first, second, query, key))
+        ]
         if call.tokens == 0:
             return query, key
         if kernel.traceable:
@@ -106,13 +118,25 @@ class Dispatcher:
         return rotated[0], None if key is None else rotated[1]
 
 
-def _facts(call: Call, table: Tensor, query: Tensor, key: Tensor | None) -> tuple:
+def _fits(*tensors: Tensor | None) -> Callable[..., bool]:
+    """A test for tensors of the same shapes, strides, dtypes and devices.
+
+    It is the one that torch.compile guards its graphs with, and six times as fast as Python.
+    """
+    examples = [x for x in tensors if x is not None]
+    check = TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    if tensors[-1] is None:
+        return lambda first, second, query, key: key is None and check(first, second, query)
+    return check
+
+
+def _facts(call: Call, first: Tensor, second: Tensor, query: Tensor, key: Tensor | None) -> tuple:
     """The fields of a `Request` that follow its spec."""
     other = query if key is None else key
     heads = max(index(call.heads(query).shape[-2]), index(call.heads(other).shape[-2]))
-    needs_grad = query.requires_grad or other.requires_grad
+    needs_grad = any(x.requires_grad for x in (first, second, query, other))
     rows_given, has_key = call.form.rows_given, key is not None
-    return query.device.type, query.dtype, table.dtype, rows_given, has_key, heads, needs_grad
+    return query.device.type, query.dtype, second.dtype, rows_given, has_key, heads, needs_grad
 
 
 def _keep(first: Tensor, second: Tensor, query: Tensor, key: Tensor | None) -> Rotated:
@@ -121,13 +145,6 @@ def _keep(first: Tensor, second: Tensor, query: Tensor, key: Tensor | None) -> R
 
 def _copy(first: Tensor, second: Tensor, query: Tensor, key: Tensor | None) -> Rotated:
     return torch.empty_like(query), None if key is None else torch.empty_like(key)
-
-
-@cache
-def _dispatcher(settings: str) -> Dispatcher:
-    spec, form, forced, row_width = json.loads(settings)
-    spec["axes"] = spec["axes"] and tuple(spec["axes"])
-    return Dispatcher(RopeSpec(**spec), Form(**form), forced, row_width)
 
 
 # Runs while tracing, not in the graph: choosing imports libraries and writes to the log.

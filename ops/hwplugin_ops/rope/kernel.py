@@ -52,9 +52,9 @@ class Limits:
             return f"needs chip {' or '.join(self.chips)}, got {chip}"
         for dtype in (request.dtype, request.table_dtype):
             if self.dtypes is not None and dtype not in self.dtypes:
-                return f"does not take {dtype} on {chip}"
+                return f"does not take {dtype}"
         if not (spec.is_neox_style or self.gptj_style):
-            return f"has no GPT-J pairing on {chip}"
+            return "has no GPT-J pairing"
         if self.rotary_dims is not None and spec.rotary_dim not in self.rotary_dims:
             low, high = self.rotary_dims[0], self.rotary_dims[-1]
             return f"needs a rotary width from {low} to {high}, got {spec.rotary_dim}"

@@ -47,6 +47,11 @@ class RopeSpec:
         return self.head_size - self.rotary_dim if self.trailing else 0
 
     @property
+    def first_other_channel(self) -> int:
+        """Where the channels start that do not turn."""
+        return 0 if self.trailing else self.rotary_dim
+
+    @property
     def num_axes(self) -> int:
         """Rows of multi-axis positions: time, height, width, and any further axis in use."""
         return 1 if self.axes is None else max(3, max(self.axes) + 1)

@@ -8,9 +8,6 @@ from hwplugin_ops.rope.backends.strided import bind_strided
 from hwplugin_ops.rope.call import Rotation
 from hwplugin_ops.rope.kernel import Kernel, Limits
 
-# The kernel keeps one token's cos and sin on its stack.
-MAX_ROTARY_DIM = 4096
-
 
 def load() -> str:
     import_module("hwplugin_ops.rope.backends.cpu_launch")
@@ -27,7 +24,7 @@ KERNELS = (
     Kernel(
         backend="cpu",
         name="numba",
-        limits=Limits(devices=("cpu",), rotary_dims=range(2, MAX_ROTARY_DIM + 1)),
+        limits=Limits(devices=("cpu",)),
         bind=partial(bind_strided, bind_layout),
         load=load,
         traceable=False,

@@ -1,15 +1,17 @@
 """Prepares launches of the CPU kernel, so that a call only has to collect addresses."""
 
 import ctypes
+import mmap
 import threading
 from array import array
 from functools import cache
 
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
 from hwplugin_ops.native import target, threads_for
-from hwplugin_ops.rope.backends.cpu_kernel import Angles, Channels, rotate
+from hwplugin_ops.rope.backends.cpu_kernel import Settings, rotate
+from hwplugin_ops.rope.backends.cpu_lanes import HALVES, HALVES_SPLIT, NEIGHBOURS
 from hwplugin_ops.rope.backends.strided import Layout
 from hwplugin_ops.rope.call import Call, Rotated, Rotation, position_error
 
@@ -17,6 +19,11 @@ from hwplugin_ops.rope.call import Call, Rotated, Rotation, position_error
 WIDEST_BLOCK = 32 if target.has("avx512f") else 16
 # The elements that make it worth waking another thread.
 GRAIN = 16384
+# From this many bytes on, a new tensor's page faults cost more than the rotation.
+HUGE_PAGES_FROM = 4 << 20
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 class _Fault(threading.local):
@@ -42,19 +49,20 @@ def bind(call: Call, layout: Layout, first: Tensor, second: Tensor, query: Tenso
     spec, tokens, rows_given = call.spec, call.tokens, call.form.rows_given
     half, in_place = spec.rotary_dim // 2, call.form.in_place
     lanes = min(WIDEST_BLOCK, 1 << (half.bit_length() - 1))
-    # Even and odd bfloat16 elements are unpacked with no shuffle, so halves are read in that order.
-    split = spec.is_neox_style and query.dtype == torch.bfloat16 and lanes > 1
+    halves = HALVES_SPLIT if query.dtype == torch.bfloat16 and lanes > 1 else HALVES
     launch = rotate.specialize(
         *(torch.int64, torch.int64, torch.float32, torch.int32),
         *(second.dtype,) * 2,
         *(query.dtype,) * 4,
-        *(int(spec.is_neox_style), int(split), lanes),
+        halves if spec.is_neox_style else NEIGHBOURS,
+        lanes,
     )
     settings = _address_of("q", _settings(call, layout, first))
     axes = _address_of("f", spec.axes or ())
     rows, axis_stride = layout.rows, layout.axis_stride
     work = tokens * (layout.query.heads + layout.key.heads) * spec.rotary_dim
     is_small = work < 2 * GRAIN
+    allocate = _on_huge_pages if query.nbytes >= HUGE_PAGES_FROM else torch.empty_like
     cos_offset = spec.row_offset * layout.cos_stride * second.itemsize
     sin_offset = cos_offset + half * second.itemsize
 
@@ -67,7 +75,7 @@ def bind(call: Call, layout: Layout, first: Tensor, second: Tensor, query: Tenso
         q_out = q = query.data_ptr()
         k_out = k = 0 if key is None else key.data_ptr()
         if not in_place:
-            new_query, new_key = empty_like(query), None if key is None else empty_like(key)
+            new_query, new_key = allocate(query), None if key is None else allocate(key)
             q_out, k_out = new_query.data_ptr(), 0 if new_key is None else new_key.data_ptr()
         launch(
             1 if is_small else threads_for(work, GRAIN),
@@ -81,12 +89,22 @@ def bind(call: Call, layout: Layout, first: Tensor, second: Tensor, query: Tenso
     return rotation
 
 
+def _on_huge_pages(x: Tensor) -> Tensor:
+    """`empty_like`, with the advice to the kernel that NumPy gives for its large arrays."""
+    result = torch.empty_like(x)
+    skipped = -result.data_ptr() % mmap.PAGESIZE
+    if result.nbytes >= HUGE_PAGES_FROM:
+        _madvise(result.data_ptr() + skipped, result.nbytes - skipped, mmap.MADV_HUGEPAGE)
+    return result
+
+
 def _settings(call: Call, layout: Layout, positions: Tensor) -> tuple[int, ...]:
     spec = call.spec
-    channels = Channels(
-        spec.head_size, spec.first_channel, spec.rotary_dim // 2, call.form.in_place
-    )
-    angles = Angles(
+    settings = Settings(
+        half=spec.rotary_dim // 2,
+        first_channel=spec.first_channel,
+        copied_from=spec.first_other_channel,
+        copied=0 if call.form.in_place else spec.head_size - spec.rotary_dim,
         position_words=0 if call.form.rows_given else positions.itemsize // 4,
         position_stride=layout.position_stride,
         num_axes=layout.num_axes,
@@ -96,7 +114,7 @@ def _settings(call: Call, layout: Layout, positions: Tensor) -> tuple[int, ...]:
         widened=layout.widened,
         direction=-1 if spec.inverse else 1,
     )
-    return *channels, *angles, *layout.query, *layout.key
+    return *settings, *layout.query, *layout.key
 
 
 def _address_of(typecode: str, values: tuple[int, ...]) -> int:
