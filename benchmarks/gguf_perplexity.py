@@ -15,7 +15,7 @@ CHUNK = 512
 def main(file: Path, text: Path) -> None:
     from vllm import LLM, SamplingParams
 
-    llm = LLM(str(file), max_model_len=CHUNK + 1)
+    llm = LLM(str(file), max_model_len=CHUNK + 1, enforce_eager=True)
     tokenizer = llm.get_tokenizer()
     tokens = tokenizer.encode(text.read_text("utf-8").removesuffix("\n"))
     start = tokenizer.encode("")  # BOS, if the model wants it; it replaces a chunk's first token

@@ -67,6 +67,5 @@ def _accept_gguf_files() -> None:
         gguf_serving.redirect(self)
         return original(self, *args, **kwargs)
 
-    gguf_serving.register()
     _wrap(EngineArgs, "create_engine_config", create)
     _wrap(EngineArgs, "create_model_config", create)

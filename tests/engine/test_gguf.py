@@ -12,10 +12,10 @@ from tests.gguf_serving.checkpoints import PROMPT
 pytestmark = pytest.mark.engine
 
 
-def serve(path, device, architecture, scaling, types, **settings):
+def serve(path, device, architecture, scaling, types, *, keys=None, options=None, **settings):
     """The engine, and its error at each token of the prompt."""
-    expected = in_oracle(checkpoints.write, path, architecture, scaling, types, settings)
-    engine = Engine(device, path)
+    expected = in_oracle(checkpoints.write, path, architecture, scaling, types, keys, settings)
+    engine = Engine(device, path, **(options or {}))
     [output] = engine.generate([PROMPT], SamplingParams(max_tokens=1, prompt_logprobs=0))
     served = [
         top[id].logprob for top, id in zip(output.prompt_logprobs[1:], PROMPT[1:], strict=True)
@@ -62,3 +62,11 @@ def test_a_q6_k_vocabulary_is_widened_to_q8_0(tmp_path):
     engine, errors = serve(path, "cpu", "qwen2", "yarn", types, tie_word_embeddings=True)
     assert errors.mean() < 0.03  # Rounding to 8 bits, in the embeddings and in the output.
     assert engine.call(weight_bytes) < 1.3 * path.stat().st_size
+
+
+def test_yarn_typed_without_theta_keeps_the_models_theta(tmp_path):
+    unscaled = {"rope.scaling.type": "none", "context_length": 128}
+    typed = {"rope_scaling": {"type": "yarn", "factor": 4, "beta_fast": 16}}
+    path, options = tmp_path / "model.gguf", {"hf_overrides": typed}
+    _, errors = serve(path, "cpu", "qwen3", "yarn", {}, keys=unscaled, options=options)
+    assert errors.max() < LOGPROB_TOLERANCE

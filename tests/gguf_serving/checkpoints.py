@@ -102,10 +102,10 @@ def convert(model, path, types=None, keys=None, tensors=None, metadata=None):
     )
 
 
-def write(path, architecture, scaling, types, settings):
+def write(path, architecture, scaling, types, keys, settings):
     """Write a GGUF; returns its source's log-probability of each token of the prompt."""
     source = make_model(architecture, scaling, **settings)
-    convert(source, path, types)
+    convert(source, path, types, keys)
     return log_probabilities(source)[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
 
 

@@ -1,6 +1,7 @@
 """What every command shares: options, progress, errors, output and exit status."""
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
 
 EXIT_FINDING = 1
 EXIT_BAD_INPUT = 2
+QUIET_SETTINGS = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TORCH_LOGS": "-torch.utils.cpp_extension",
+}
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 PlotOption = Annotated[
@@ -45,6 +51,20 @@ def printable(text: object) -> str:
 
 
 @contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """Only errors are logged, here and in child processes, unless the user sets a level."""
+    for name, value in QUIET_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    logger = logging.getLogger("vllm")  # vLLM applies its setting only when an engine starts.
+    level = logger.level
+    logger.setLevel(os.environ["VLLM_LOGGING_LEVEL"].upper())
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+@contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
     """vLLM logs to stdout, and vendor libraries write to its descriptor from C."""
     sys.stdout.flush()
@@ -64,11 +84,13 @@ def working(message: str) -> Iterator[Callable[[str], None]]:
 
     Inside, whatever is printed goes to stderr, and `BadInput` becomes one line and status 2.
     """
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     console = _console(stderr=True)
     try:
-        with _stdout_to_stderr(), console.status(Text(printable(message))) as status:
+        with (
+            _quiet_libraries(),
+            _stdout_to_stderr(),
+            console.status(Text(printable(message))) as status,
+        ):
             yield lambda step: status.update(Text(printable(step)))
     except BadInput as error:
         console.print(f"error: {printable(error)}", soft_wrap=True)

@@ -20,12 +20,12 @@ def examine(engine_args: dict[str, Any] | None, step: Callable[[str], None]) -> 
             try:
                 return examiner.run(name, *args)
             except ProbeFailed as failure:
-                findings.append(f"cannot examine {subject}: {failure}")
+                findings.append(f"{subject}: {failure}")
                 return None
 
-        devices = probe("list_devices", "the devices")
-        backends = probe("list_backends", "the back ends")
-        platform = probe("platform", "vLLM's platform")
+        devices = probe("list_devices", "devices")
+        backends = probe("list_backends", "back ends")
+        platform = probe("platform", "platform")
         layers = None
         if engine_args and platform:
             layers = probe("rope_layers", engine_args["model"], engine_args)

@@ -5,13 +5,14 @@ import signal
 from multiprocessing.connection import Connection
 from typing import Any, Self
 
+from vllm_hwplugin.devices import DeviceError
 from vllm_hwplugin.errors import BadInput, one_line
 
 TIME_LIMIT_SECONDS = 300
 
 
 class ProbeFailed(RuntimeError):
-    """A probe raised, crashed or hung."""
+    """A probe found a fault, raised, crashed or hung."""
 
 
 def _serve(connection: Connection) -> None:
@@ -23,7 +24,9 @@ def _serve(connection: Connection) -> None:
             connection.send(getattr(probes, name)(*args))
         except BadInput as error:
             connection.send(error)
-        except (Exception, SystemExit) as error:
+        except (ProbeFailed, DeviceError, SystemExit) as error:
+            connection.send(ProbeFailed(one_line(error)))
+        except Exception as error:
             connection.send(ProbeFailed(f"{type(error).__name__}: {one_line(error)}"))
 
 

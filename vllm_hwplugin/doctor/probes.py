@@ -1,11 +1,14 @@
 """The questions that need torch or vLLM. Each asks the code that serving itself runs."""
 
+import json
+import logging
 import tempfile
 from dataclasses import asdict
 from importlib.util import find_spec
 from typing import Any
 
 from vllm_hwplugin import devices
+from vllm_hwplugin.doctor.isolation import ProbeFailed
 from vllm_hwplugin.errors import BadInput, one_line
 
 
@@ -48,7 +51,7 @@ def list_backends() -> list[dict[str, Any]]:
         if not problem and (needed := runs_on[backend]) and not usable.intersection(needed):
             problem = f"needs a usable {' or '.join(needed)} device"
         if problem and backend == forced:
-            raise RuntimeError(f"HWPLUGIN_BACKEND forces the {backend} back end, which {problem}")
+            raise ProbeFailed(f"HWPLUGIN_BACKEND forces the {backend} back end, which {problem}")
         rows.append({"backend": backend, "problem": problem, "forced": backend == forced})
     return rows
 
@@ -59,10 +62,10 @@ def platform() -> dict[str, Any]:
     choice = devices.choose_platform()
     current_platform = vllm.platforms.current_platform
     if not current_platform.device_type:
-        raise RuntimeError(f"vLLM has no platform on this machine: {choice.reason}")
+        raise ProbeFailed(f"vLLM has no platform on this machine: {choice.reason}")
     resolved = type(current_platform)
     if choice.owner == "hwplugin" and not resolved.__module__.startswith("vllm_hwplugin."):
-        raise RuntimeError(f"vLLM chose {resolved.__name__}; does VLLM_PLUGINS leave hwplugin out?")
+        raise ProbeFailed(f"vLLM chose {resolved.__name__}; does VLLM_PLUGINS leave hwplugin out?")
     from vllm.plugins import load_general_plugins
 
     load_general_plugins()
@@ -93,14 +96,22 @@ def rope_layers(engine_args: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _engine_config(engine_args: dict[str, Any]) -> Any:
+    from pydantic import ValidationError
     from vllm.engine.arg_utils import EngineArgs
 
     from vllm_hwplugin.formats import hf, json_file
 
     model = engine_args["model"]
     if not model.lower().endswith(".gguf"):  # These name the cause better than vLLM does.
-        json_file.read_json(hf.find_config(model))
+        path = hf.find_config(model)
+        json_file.read_json(path)
+        if json.detect_encoding(json_file.read_head(path, 4)) != "utf-8":
+            raise BadInput(f"vLLM cannot read {path}: save it as UTF-8 without a byte-order mark")
+    logging.getLogger("vllm.transformers_utils.repo_utils").disabled = True  # It logs each retry.
     try:
         return EngineArgs(**engine_args, skip_tokenizer_init=True).create_engine_config()
+    except ValidationError as error:
+        cause = " ".join(error.errors()[0]["msg"].split())
     except (ValueError, OSError, RuntimeError) as error:
-        raise BadInput(f"vLLM cannot serve {model}: {one_line(error)}") from None
+        cause = one_line(error)
+    raise BadInput(f"vLLM cannot serve {model}: {cause.removeprefix('Value error, ')}")
