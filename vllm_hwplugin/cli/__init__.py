@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from vllm_hwplugin.cli.bench import bench
 from vllm_hwplugin.cli.check import check
 from vllm_hwplugin.cli.doctor import doctor
 from vllm_hwplugin.cli.parity import parity
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(doctor)
 app.command()(parity)
+app.command()(bench)
 app.command()(check)
 
 

@@ -78,7 +78,7 @@ def load_members(typing: Any, pointer: Any, pair: Any, half: Any, order: Any, la
     result = types.UniTuple(Vector(count), 2)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        first, second = _member_addresses(builder, *values[:3], order.literal_value)
+        first, second = _member_addresses(builder, values[:3], order.literal_value)
         if order.literal_value == NEIGHBOURS:
             members = _load_even_and_odd(builder, first, pointer, count)
         else:
@@ -98,7 +98,7 @@ def store_members(
     """The reverse of `load_members`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        first, second = _member_addresses(builder, *values[:3], order.literal_value)
+        first, second = _member_addresses(builder, values[:3], order.literal_value)
         if order.literal_value == NEIGHBOURS:
             _store_even_and_odd(builder, first, pointer, *values[4:])
         else:
@@ -108,7 +108,8 @@ def store_members(
     return types.none(pointer, types.int64, types.int64, order, a, b), generate
 
 
-def _member_addresses(builder: Any, head: Any, pair: Any, half: Any, order: int) -> tuple[Any, Any]:
+def _member_addresses(builder: Any, place: Any, order: int) -> tuple[Any, Any]:
+    head, pair, half = place
     if order == NEIGHBOURS:
         return builder.gep(head, [builder.add(pair, pair)]), None
     return builder.gep(head, [pair]), builder.gep(head, [builder.add(pair, half)])

@@ -1,0 +1,1 @@
+"""The RoPE benchmark behind `vllm-hwplugin bench` and `make bench`."""
