@@ -70,6 +70,15 @@ def replace_modeling_function(namespace: dict[str, Any], name: str, function: Ca
     namespace[name] = function
 
 
+def replace_rotary_forward(rotary: Any, forward: Callable) -> None:
+    """Give one Transformers rotary module another `forward`.
+
+    Cause: with dynamic NTK a token's angles depend on the other requests in its batch.
+    Can go when vLLM's Transformers backend fixes that base at start-up, as it does LongRoPE's.
+    """
+    rotary.forward = forward
+
+
 def after_model_is_built(callback: Callable[[Any, Any], object]) -> None:
     """Call `callback(model, vllm_config)` for each model that another platform's worker builds.
 

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from vllm_hwplugin.parity import cases, layers, oracles, table
 
 # The CPU, and the simulated accelerators, each with the back end that it chooses.
 DEVICES = ["cpu", "hpu", "npu"]
+HAS_TRANSFORMERS_5 = hasattr(transformers.PretrainedConfig, "standardize_rope_params")
 
 
 def small(name, **changes):

@@ -9,7 +9,8 @@ import transformers
 from hwplugin_ops.rope import call_counts
 from tests import simulator
 from vllm_hwplugin.rope import modeling
-from vllm_hwplugin.rope.modeling_probe import prove
+from vllm_hwplugin.rope.modeling_dynamic import fix_dynamic_bases
+from vllm_hwplugin.rope.modeling_probe import prove, rebuilt
 
 TINY = {
     "vocab_size": 64,
@@ -125,6 +126,28 @@ def test_rows_whose_halves_differ_are_left_alone(build):
     assert file.apply_rotary_pos_emb is modeling.original_of(file.apply_rotary_pos_emb)
 
 
+def test_a_caller_that_must_cut_the_rows_short_is_left_alone(build):
+    model = build("llama")
+    model.layers[1].self_attn.head_dim = 48
+
+    (routed,) = modeling.route(model)
+
+    assert "share one angle" in routed.reason
+
+
+def test_a_function_that_another_feeds_is_left_alone():
+    """Gemma 4's vision tower cuts its rows in two, for the function that its text model calls."""
+    if "gemma4" not in transformers.CONFIG_MAPPING:
+        pytest.skip("this Transformers has no gemma4")
+    config = transformers.AutoConfig.for_model("gemma4", vision_config={"num_hidden_layers": 1})
+    with torch.device("meta"):
+        text = transformers.AutoModel.from_config(config.text_config)
+        both = torch.nn.ModuleList([text, transformers.AutoModel.from_config(config.vision_config)])
+
+    assert [routed.reason for routed in modeling.route(text)] == [None]
+    assert all(routed.reason for routed in modeling.route(both))
+
+
 def test_calls_outside_the_proof_go_to_the_original(build):
     modeling.route(build("llama"))
     ours = file_of("llama").apply_rotary_pos_emb
@@ -157,3 +180,18 @@ def test_the_route_compiles_to_one_graph_and_leaves_its_inputs(build):
         torch.testing.assert_close(actual, modeling.original_of(ours)(query, key, cos, sin))
 
     assert call_counts["cpu"] - before == 2
+
+
+@pytest.mark.parametrize("model_type", ["llama", "cohere"])
+def test_dynamic_ntk_does_not_depend_on_the_rest_of_the_batch(build, model_type):
+    settings = {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}
+    model = build(model_type, max_position_embeddings=32, **settings)
+    positions, x = torch.tensor([[5, 31, 32, 63]]), torch.zeros(1)
+    alone = [torch.stack(rebuilt(model.rotary_emb)(x, each)) for each in positions.split(1, dim=1)]
+
+    assert fix_dynamic_bases(model) == []
+    with simulator.record() as log:
+        together = model.rotary_emb.to("hpu")(x.to("hpu"), positions.to("hpu"))
+
+    assert log.syncs == 0
+    torch.testing.assert_close(torch.stack(together).cpu(), torch.cat(alone, 2), rtol=0, atol=2e-5)

@@ -3,15 +3,15 @@
 import json
 
 import pytest
-import transformers
 from typer.testing import CliRunner
 
 from hwplugin_ops.rope import forget_self_checks
+from tests.rope.helpers import HAS_TRANSFORMERS_5
 from vllm_hwplugin.cli import app
 from vllm_hwplugin.parity import cases
 
 needs_transformers_5 = pytest.mark.skipif(
-    not hasattr(transformers.PretrainedConfig, "standardize_rope_params"),
+    not HAS_TRANSFORMERS_5,
     reason="--model reads configs as Transformers 5 does",
 )
 

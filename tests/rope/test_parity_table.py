@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.rope.helpers import HAS_TRANSFORMERS_5
 from vllm_hwplugin.parity import table
 from vllm_hwplugin.parity.cases import CASES
 from vllm_hwplugin.rope.registry import OVERRIDES
@@ -11,6 +12,8 @@ TARGETS = [("reference", "cpu"), ("cpu", "cpu"), ("hpu", "hpu"), ("npu", "npu")]
 
 @pytest.mark.parametrize("case", table.available(CASES), ids=lambda case: case.name)
 def test_case(case):
+    if case.parameters.get("factor", 1) is None and not HAS_TRANSFORMERS_5:
+        pytest.skip("the oracle rejects a null factor")
     results = list(table.run(case, TARGETS))
 
     assert [result for result in results if not result.ok or result.skipped] == []

@@ -46,10 +46,11 @@ def _measure(
 
     from vllm_hwplugin import rope
     from vllm_hwplugin.parity import report
-    from vllm_hwplugin.parity.table import available, run
+    from vllm_hwplugin.parity.table import Result, available, run
 
     rope.register()
-    cases, results = available(cases), []
+    cases = available(cases)
+    results: list[Result] = []
     for number, case in enumerate(cases, 1):
         step(f"Case {number} of {len(cases)}: {case.name}")
         results += run(case, [(backend, device) for backend in backends])

@@ -149,13 +149,22 @@ def modeling_rows(case: Case, positions: Tensor, like: Tensor) -> tuple[Tensor, 
     return tuple(each.to(like.dtype).to(like.device) for each in rows)
 
 
-def our_rotation(case: Case, dtype: torch.dtype, device: str) -> Rotation:
+def our_forward(case: Case, dtype: torch.dtype, device: str) -> Callable:
+    """The layer, or the function that a Transformers model calls once it is routed."""
     if case.variant != "transformers":
-        return as_rotation(case, our_layer(shortened(case), dtype, device))
+        return our_layer(shortened(case), dtype, device)
     file, family = modeling_file(case)
     with torch.device("meta"):
         model = getattr(file, f"{family}Model")(modeling_config(case))
     before = file.apply_rotary_pos_emb
     modeling.route(model)
     function, file.apply_rotary_pos_emb = file.apply_rotary_pos_emb, before
-    return as_rotation(case, function)
+    return function
+
+
+def stock_forward(case: Case, dtype: torch.dtype = torch.float32, device: str = "cpu") -> Callable:
+    """vLLM's native path, or Transformers' own function."""
+    if case.variant == "transformers":
+        return modeling.original_of(modeling_file(case)[0].apply_rotary_pos_emb)
+    layer = stock_layer(shortened(case), dtype).to(device)
+    return getattr(layer, "forward_native", layer)

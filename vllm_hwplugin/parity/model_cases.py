@@ -1,6 +1,7 @@
 """Cases with the rope settings of a user's model."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from vllm_hwplugin.formats import hf, hf_rope
 from vllm_hwplugin.formats.rope import Rope
@@ -16,7 +17,9 @@ def cases_of(model: str, trust_remote_code: bool) -> list[Case]:
 
 
 def _cases(name: str, rope: Rope) -> Iterator[Case]:
-    settings = {"partial_rotary_factor": rope.rotary_dim / rope.head_size} | rope.parameters
+    settings: dict[str, Any] = {
+        "partial_rotary_factor": rope.rotary_dim / rope.head_size
+    } | rope.parameters
     variant = VARIANTS.get(rope.rope_type, rope.rope_type)
     if rope.sections:
         settings |= {"mrope_section": list(rope.sections), "mrope_interleaved": rope.interleaved}

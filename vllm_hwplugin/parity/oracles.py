@@ -40,14 +40,10 @@ def by_formula(case: Case, positions: Tensor, x: Tensor) -> Tensor:
 
 def by_library(case: Case, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
     """Stock vLLM's native path, or Transformers where the case says so. Both in float32."""
-    if case.variant == "transformers":
-        forward = original_of(layers.modeling_file(case)[0].apply_rotary_pos_emb)
-    elif case.oracle == "transformers":
+    if case.oracle == "transformers" and case.variant != "transformers":
         return by_transformers(case, positions, query), by_transformers(case, positions, key)
-    else:
-        layer = layers.stock_layer(layers.shortened(case))
-        forward = getattr(layer, "forward_native", layer)
-    return layers.as_rotation(case, forward)(positions, query.clone(), key.clone())
+    rotation = layers.as_rotation(case, layers.stock_forward(case))
+    return rotation(positions, query.clone(), key.clone())
 
 
 def by_transformers(case: Case, positions: Tensor, x: Tensor) -> Tensor:
@@ -61,7 +57,7 @@ def by_transformers(case: Case, positions: Tensor, x: Tensor) -> Tensor:
         torch.stack(layers.modeling_rows(llama, axis, x)) for axis in torch.atleast_2d(positions)
     ]
     axis = [0] if positions.dim() == 1 else formula.axis_of_each_frequency(case).tolist() * 2
-    cos, sin = sum(each * (torch.tensor(axis) == index) for index, each in enumerate(rows))
+    cos, sin = torch.stack(rows)[axis, ..., range(width)].movedim(0, -1)
 
     channels = torch.arange(width) if case.neox else torch.arange(width).view(-1, 2).T.flatten()
     rotate = original_of(layers.modeling_file(llama)[0].apply_rotary_pos_emb)

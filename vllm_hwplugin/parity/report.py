@@ -18,7 +18,7 @@ def _row(group: list[Result]) -> dict[str, Any]:
     ran = [result for result in group if not result.skipped]
     worst = max(ran or group, key=lambda each: (not each.ok, (each.error or 0) / each.tolerance))
     skipped = [result for result in group if result.skipped]
-    notes = [worst.fault, skipped and f"{len(skipped)} not run: {skipped[0].skipped}"]
+    notes = [worst.fault, f"{len(skipped)} not run: {skipped[0].skipped}" if skipped else None]
     return {
         "variant": worst.variant,
         "backend": worst.backend,

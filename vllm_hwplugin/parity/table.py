@@ -60,12 +60,19 @@ def run(
 ) -> Iterator[Result]:
     """A result for each dtype and each target, which is a back end and a device."""
     positions, query, key = oracles.inputs(case)
-    library = torch.cat(oracles.by_library(case, positions, query, key), dim=1)
+    try:
+        library = torch.cat(oracles.by_library(case, positions, query, key), dim=1)
+        no_oracle = None
+    except (TypeError, KeyError, ValueError) as error:
+        no_oracle = f"this release of {case.oracle} rejects the settings ({error})"
     formula = oracles.by_formula(case, positions, torch.cat((query, key), dim=1))
     for backend, device in targets:
         for dtype in dtypes:
             dtype_name = str(dtype).removeprefix("torch.")
             row = case.name, case.variant, backend, dtype_name, tolerance(case, dtype)
+            if no_oracle:
+                yield Result(*row, skipped=no_oracle)
+                continue
             try:
                 outputs = _outputs(case, backend, device, dtype, positions, query, key)
             except BackendError as refusal:
@@ -81,7 +88,7 @@ def _outputs(
 ) -> Tensor:
     """Query and key, from a lone call and from one that shares a step's rows."""
     with patch.dict(os.environ, HWPLUGIN_BACKEND=backend):
-        rotation = layers.our_rotation(case, dtype, device)
+        rotation = layers.as_rotation(case, layers.our_forward(case, dtype, device))
     outputs = []
     for scope in (nullcontext(), rope.step()):
         calls = call_counts[backend]

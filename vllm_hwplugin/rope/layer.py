@@ -1,5 +1,6 @@
 """The one implementation behind every rope class that takes positions."""
 
+from collections.abc import Mapping
 from math import prod
 from typing import Any
 
@@ -16,7 +17,7 @@ from vllm_hwplugin.rope.tables import build_table
 Rotated = tuple[Tensor, Tensor | None]
 
 
-def axes_from(settings: dict[str, Any]) -> tuple[int, ...] | None:
+def axes_from(settings: Mapping[str, Any]) -> tuple[int, ...] | None:
     """The layout that `mrope_section` and `mrope_interleaved` describe, if any."""
     sections = settings.get("mrope_section")
     if not sections:

@@ -7,7 +7,7 @@ that function if a probe shows that our kernel computes the same.
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain
@@ -18,12 +18,13 @@ from torch import nn
 
 from hwplugin_ops.rope import RopeSpec
 from vllm_hwplugin import patches
+from vllm_hwplugin.rope.modeling_call import original_of, replacement
 from vllm_hwplugin.rope.modeling_probe import Proof, prove, rebuilt, sample_rows
-from vllm_hwplugin.rope.vision import has_row_for_each_token
 
 ROTATION_NAME = re.compile(r"_?apply_\w*(rotary|rope)")
 ROTARY_MODULE_NAME = re.compile(r"Rotary|Ro[Pp][Ee]")
 HEAD_SIZE_NAMES = ("head_dim", "head_size", "hidden_size_per_attention_head")
+COMMON_HEAD_SIZE = 64
 
 Users = dict[nn.Module, tuple[nn.Module, ...]]
 
@@ -50,10 +51,15 @@ def route(model: nn.Module, switched_off: bool = False) -> list[Routed]:
     copy_of = cache(rebuilt)
     with torch.device("cpu"):
         for path, module in model.named_modules():
-            for name, namespace in _rotations_called_by(type(module)):
+            for name, namespace in _rotations_called_by(module.__class__):
                 copies = map(copy_of, _rotary_modules(model, path))
                 users[namespace["__name__"], name][module] = tuple(filter(None, copies))
                 namespaces[namespace["__name__"]] = namespace
+        for (file, name), callers in users.items():
+            # A function that calls another may first cut the rows up.
+            for inner in _names_in(namespaces[file][name]):
+                if (file, inner) in users:
+                    users[file, inner].update(dict.fromkeys(callers, ()))
         return [
             _route(namespaces[file], name, callers, switched_off)
             for (file, name), callers in users.items()
@@ -78,62 +84,26 @@ def _route(namespace: dict[str, Any], name: str, users: Users, switched_off: boo
 
 
 def _variant(users: Users) -> str:
-    names = set()
+    names: set[str] = set()
     for rotary in chain(*users.values()):
         rope_type = getattr(rotary, "rope_type", "default")
         names.update(rope_type.values() if isinstance(rope_type, dict) else [rope_type])
     return " and ".join(sorted("plain" if name == "default" else name for name in names)) or "plain"
 
 
-def original_of(function: Callable) -> Callable:
-    return getattr(function, "hwplugin_original", function)
+def _names_in(function: Callable) -> list[str]:
+    """The rotation functions that its code mentions."""
+    function = original_of(function)
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
+    return list(filter(ROTATION_NAME.match, _all_names(code)))
 
 
-def replacement(original: Callable, proof: Proof) -> Callable:
-    """A function with the arguments of `original`, which still gets the calls outside the proof."""
-    names, key_name, default_dim = proof.parameters, proof.key_name, proof.default_unsqueeze_dim
-    ropes = {
-        shape: (proof.meaning.rope(heads_first), -2 if heads_first else -3)
-        for shape, heads_first in proof.heads_first.items()
-    }
-    reads_first_half, keeps_dtype = proof.meaning.rows == "first half", proof.keeps_dtype
-
-    def rotate(*args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False), **kwargs)
-        query, cos, sin = given.pop(names[0]), given.pop("cos"), given.pop("sin")
-        key = given.pop(key_name, None) if key_name else query
-        shape = (given.pop("unsqueeze_dim", default_dim), query.dim(), cos.dim())
-        rope, seq_dim = ropes.get(shape, (None, 0))
-        if (
-            rope is None
-            or key is None
-            or (given and any(value is not None for value in given.values()))
-            or not (keeps_dtype or cos.dtype == query.dtype)
-            or not has_row_for_each_token(cos, query, seq_dim)
-            or not _are_alike(query, key, seq_dim)
-        ):
-            return original(*args, **kwargs)
-        if reads_first_half:
-            half = cos.shape[-1] // 2
-            cos, sin = cos[..., :half], sin[..., :half]
-        if key_name:
-            return rope.apply(cos, sin, query, key)
-        return rope.apply(cos, sin, query, None)[0]
-
-    vars(rotate)["hwplugin_original"] = original
-    return rotate
-
-
-def _are_alike(query: torch.Tensor, key: torch.Tensor, seq_dim: int) -> bool:
-    """Whether they differ in their number of heads at most."""
-    first, second = query.shape, key.shape
-    return (
-        key.dtype == query.dtype
-        and len(first) == len(second)
-        and first[-1] == second[-1]
-        and first[seq_dim] == second[seq_dim]
-        and (len(first) == 3 or first[0] == second[0])
-    )
+def _all_names(code: object) -> Iterator[str]:
+    """Comprehensions and inner functions have code of their own."""
+    if inspect.iscode(code):
+        yield from code.co_names
+        for constant in code.co_consts:
+            yield from _all_names(constant)
 
 
 @cache
@@ -145,7 +115,7 @@ def _rotations_called_by(module_class: type) -> list[tuple[str, dict[str, Any]]]
         if not base.__module__.startswith("transformers"):
             continue
         for method in map(inspect.unwrap, filter(inspect.isfunction, vars(base).values())):
-            for name in filter(ROTATION_NAME.match, method.__code__.co_names):
+            for name in _names_in(method):
                 if callable(method.__globals__.get(name)):
                     found[name] = method.__globals__
     return list(found.items())
@@ -153,24 +123,28 @@ def _rotations_called_by(module_class: type) -> list[tuple[str, dict[str, Any]]]
 
 def _specs(users: Users, proof: Proof) -> tuple[RopeSpec, ...]:
     """The sizes in use. Where our kernel reads an angle once, the model must give it twice."""
-    meaning, specs = proof.meaning, {}
+    meaning = proof.meaning
+    specs: list[RopeSpec] = []
     samples_of = cache(lambda rotary: list(sample_rows(rotary)))
     for attention, rotaries in users.items():
         samples = [rows for rotary in rotaries for rows in samples_of(rotary)]
-        if meaning.rows == "twice" and not (samples and all(map(meaning.is_doubled, samples))):
-            raise Unproven("the two channels of a pair are not known to share one angle")
-        head_size = head_size_of(attention)
         widths = {rows.shape[-1] * (2 if meaning.rows == "once" else 1) for rows in samples}
+        head_size = head_size_of(attention, max(widths, default=COMMON_HEAD_SIZE))
+        # A module with heads narrower than the rows must cut the rows short.
+        if meaning.rows == "twice" and not (
+            samples and min(widths) <= head_size and all(map(meaning.is_doubled, samples))
+        ):
+            raise Unproven("the two channels of a pair are not known to share one angle")
         for width in sorted(widths) or [getattr(attention, "rotary_dim", None) or head_size]:
             spec = RopeSpec(max(head_size, width), width, meaning.is_neox_style, meaning.trailing)
-            specs[spec] = None
-    return tuple(specs)
+            specs.append(spec)
+    return tuple(dict.fromkeys(specs))
 
 
-def head_size_of(attention: nn.Module) -> int:
-    """For the self-check. Attention modules agree on no name for it; 64 is the commonest size."""
+def head_size_of(attention: nn.Module, default: int = COMMON_HEAD_SIZE) -> int:
+    """Attention modules agree on no name for it."""
     sizes = (getattr(attention, name, None) for name in HEAD_SIZE_NAMES)
-    return next((size for size in sizes if isinstance(size, int)), 64)
+    return next((size for size in sizes if isinstance(size, int)), default)
 
 
 def _rotary_modules(model: nn.Module, path: str) -> list[nn.Module]:

@@ -164,5 +164,5 @@ def sample_rows(rotary: nn.Module) -> Iterator[Tensor]:
             rows = rotary(x, positions, *layer_type)
         except Exception:  # Not its form, and each module says so in its own way.
             continue
-        if isinstance(rows, tuple):
+        if isinstance(rows, tuple) and rows[0].shape[-2:-1] == (SEQ,):
             yield from rows

@@ -13,9 +13,9 @@ from typing import Any
 
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 
+from vllm_hwplugin.formats.hf_rope import ALWAYS_INTERLEAVED, by_layer_type
+
 YARN_TYPES = ("yarn", "bailing_mrope_yarn", "deepseek_yarn", "deepseek_llama_scaling")
-# Transformers interleaves these models' axes whatever their config says.
-ALWAYS_INTERLEAVED = ("qwen3_vl", "qwen3_omni", "qwen3_5")
 
 
 @dataclass(frozen=True)
@@ -94,9 +94,8 @@ def _is_bounded(config: VllmConfig, parameters: dict[str, Any], max_position: in
     if any(getattr(tower, "max_position_embeddings", None) == max_position for tower in towers):
         return False
     settings = getattr(text, "rope_parameters", None) or {}
-    per_layer_type = [value for value in settings.values() if isinstance(value, dict)]
-    thetas = {each["rope_theta"] for each in (settings, *per_layer_type) if "rope_theta" in each}
-    return parameters.get("rope_theta") in thetas
+    thetas = {block.get("rope_theta") for block in by_layer_type(settings).values()}
+    return parameters.get("rope_theta") in thetas - {None}
 
 
 def _sub_configs(config: Any) -> Iterator[Any]:

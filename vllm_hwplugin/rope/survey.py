@@ -14,6 +14,7 @@ from vllm.platforms import current_platform
 from hwplugin_ops.rope import Choice, Rope, RopeSpec, self_check
 from vllm_hwplugin.rope import modeling
 from vllm_hwplugin.rope.layer import PositionRope
+from vllm_hwplugin.rope.modeling_dynamic import fix_dynamic_bases
 from vllm_hwplugin.rope.override import Override, is_switched_off
 from vllm_hwplugin.rope.registry import LEFT_ALONE
 
@@ -72,6 +73,10 @@ def attach(
             reports.append(replace(report, fallback=routed.reason))
         choices = [_checked(Rope(spec), device, dtype, dtype, True) for spec in routed.specs]
         reports += dict.fromkeys(_with_choice(report, choice) for choice in choices)
+
+    for path in () if switched_off else fix_dynamic_bases(model):
+        reason = "its base follows the longest request of each batch"
+        reports.append(RopeReport(path, "dynamic", "transformers", None, fallback=reason))
 
     for report in reports:
         logger.info("RoPE %s", report)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-MAX_CHUNK_ROWS = 8192
+MAX_CHUNK_ROWS = 32768
 
 
 def build_table(

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Size, Tensor
 from vllm.model_executor.layers.rotary_embedding import Llama4VisionRotaryEmbedding
 from vllm.model_executor.layers.rotary_embedding.common import ApplyRotaryEmb
 
@@ -12,17 +12,15 @@ from vllm_hwplugin.rope.layer import Rotated
 from vllm_hwplugin.rope.override import Override, may_overwrite
 
 
-def has_row_for_each_token(cos: Tensor, x: Tensor, seq_dim: int) -> bool:
-    """Whether `cos` is `[seq, width]` or `[batch or 1, seq, width]` for `x`.
+def has_row_for_each_token(rows: Size, heads: Size, seq_dim: int) -> bool:
+    """Whether `rows` is `[seq, width]` or `[batch or 1, seq, width]` for a query shaped `heads`.
 
     Torch code would also broadcast other shapes, which our kernels do not.
     """
-    if cos.dim() == 3:
-        if x.dim() != 4 or (cos.shape[0] != 1 and cos.shape[0] != x.shape[0]):
-            return False
-    elif cos.dim() != 2 or x.dim() not in (3, 4):
-        return False
-    return cos.shape[-2] == x.shape[seq_dim]
+    if len(rows) == 3:
+        has_batch = len(heads) == 4 and (rows[0] == 1 or rows[0] == heads[0])
+        return has_batch and rows[1] == heads[seq_dim]
+    return len(rows) == 2 and len(heads) in (3, 4) and rows[0] == heads[seq_dim]
 
 
 class HwApplyRotaryEmb(Override, ApplyRotaryEmb):
@@ -33,7 +31,7 @@ class HwApplyRotaryEmb(Override, ApplyRotaryEmb):
         self.rope = RowsRope(is_neox_style=self.is_neox_style)
 
     def forward_oot(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if not has_row_for_each_token(cos, x, seq_dim=-3):
+        if not has_row_for_each_token(cos.shape, x.shape, seq_dim=-3):
             return self.forward_native(x, cos, sin)
         return self.rope.apply(cos, sin, x, None)[0]
 
@@ -54,6 +52,8 @@ class HwLlama4VisionRotaryEmbedding(Override, Llama4VisionRotaryEmbedding):
     ) -> None:
         super().__init__(head_size, rotary_dim, max_position_embeddings, base, False, torch.float32)
         self.rope = Rope(RopeSpec(head_size, self.cos_sin_cache.shape[-1], is_neox_style=False))
+        for name, rows in zip(("cos", "sin"), self.cos_sin_cache.chunk(2, dim=-1), strict=True):
+            self.register_buffer(name, rows, persistent=False)
 
     def _compute_cos_sin_cache(self) -> Tensor:
         with torch.device("cpu"):
@@ -62,6 +62,6 @@ class HwLlama4VisionRotaryEmbedding(Override, Llama4VisionRotaryEmbedding):
 
     def forward_oot(self, query: Tensor, key: Tensor | None = None) -> Rotated:
         """Query and key are `[images, patches + 1, heads, head_size]`."""
-        cos, sin = self.cos_sin_cache.chunk(2, dim=-1)
+        cos, sin = self._buffers["cos"], self._buffers["sin"]
         apply_rows = self.rope.apply_rows_ if may_overwrite(query, key) else self.rope.apply_rows
         return apply_rows(cos, sin, query, key)
