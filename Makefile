@@ -15,6 +15,8 @@ STAND_IN = $(CURDIR)/tests/simulator/$(if $(filter npu,$(DEVICE)),ascend,gaudi)
 export VLLM_NO_USAGE_STATS = 1
 export DO_NOT_TRACK = 1
 export VLLM_HOST_IP = 127.0.0.1
+# uv installs no bytecode. If Python may not keep its own, every start compiles vLLM again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve serve-sim lint test test-quick test-compat bench bench-rope bench-serving
 .NOTPARALLEL:

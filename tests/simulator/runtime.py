@@ -66,9 +66,10 @@ class Hccl(dist.ProcessGroup):
     def getBackendName(self):
         return "hccl"
 
-    @property
-    def group_name(self):
-        return dist.distributed_c10d._world.pg_names[self]
+    group_name = None
+
+    def _set_group_name(self, name):
+        self.group_name = name
 
     def _carried(name):
         return lambda self, *args: getattr(self.gloo, name)(*map(_on_host, args))

@@ -39,6 +39,7 @@ class Runner(StandaloneCPUModelRunner):
     def load_model(self, **options: Any) -> None:
         super().load_model(**options)
         model = self.model
+        self.supported_tasks = self.get_supported_tasks()  # vLLM asks the model's class
         self.rope_reports = rope.attach(model, self.vllm_config)
         most_logits = min(self.max_num_reqs * self.logits_per_request, self.max_num_tokens)
         self.model = DeviceModel(model, self.model_device, self.buckets, most_logits)

@@ -120,7 +120,7 @@ class Worker(WorkerBase):
         return self.model_runner.get_model()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        return self.model_runner.get_supported_tasks()
+        return self.model_runner.supported_tasks
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
         return self.model_runner.get_kv_cache_layer_configs()
