@@ -45,13 +45,20 @@ def _one_row(x: Pointer, weights: Pointer, depth: int, sums: Pointer) -> None:
 
 @helper
 def _some_rows(
-    x: Pointer, stride: int, weights: Pointer, depth: int, sums: Pointer, rows: int
+    x: Pointer,
+    stride: int,
+    weights: Pointer,
+    depth: int,
+    sums: Pointer,
+    ahead: Pointer,
+    pace: int,
+    rows: int,
 ) -> None:
     store_tile(sums, PANEL, zero_tile(rows, PANEL))
     for start in range(0, depth, _RUN):
         tile = zero_tile(rows, PANEL)
         for k in range(start, min(start + _RUN, depth)):
-            prefetch(weights + k * PANEL + _AHEAD)
+            prefetch(ahead + k * pace)
             tile = add_outer(tile, x + k, stride, load_unordered(weights + k * PANEL, PANEL))
         add_tile(sums, PANEL, tile)
 
@@ -90,18 +97,20 @@ def product(
         row = 0
         while row < rows:
             at, to = widened + row * stride, sums + row * PANEL
-            if rows - row >= 6:
-                _some_rows(at, stride, w, depth, to, 6)
-                row += 6
-            elif rows - row >= 4:
-                _some_rows(at, stride, w, depth, to, 4)
-                row += 4
-            elif rows - row >= 2:
-                _some_rows(at, stride, w, depth, to, 2)
-                row += 2
+            left = rows - row
+            count = 6 if left >= 6 and left != 8 else 4 if left >= 4 else min(left, 2)
+            # Each pass fetches its share of the next panel, so memory works while we multiply.
+            ahead = w + (_AHEAD if count == rows else depth * PANEL * (rows + row) // rows)
+            pace = (PANEL * count + rows - 1) // rows
+            if count == 6:
+                _some_rows(at, stride, w, depth, to, ahead, pace, 6)
+            elif count == 4:
+                _some_rows(at, stride, w, depth, to, ahead, pace, 4)
+            elif count == 2:
+                _some_rows(at, stride, w, depth, to, ahead, pace, 2)
             else:
                 _one_row(at, w, depth, to)
-                row += 1
+            row += count
         to = out + token * out_features
         write_rows(sums, rows, w, bias, has_bias, to, out_features, panel * PANEL)
 

@@ -79,7 +79,8 @@ class _Layer:
         types = (torch.int32, torch.int64, cache.dtype, dtype, dtype)
         self.store = store.store_entries.specialize(*types, is_int8)
         choices = (*types, torch.float32, torch.float32, torch.float32, is_int8)
-        self.short = decode.attend_short.specialize(*choices)
+        is_usual = spec.key_size == spec.value_size in (64, 128) and not spec.latent
+        self.short = decode.attend_short.specialize(*choices, spec.key_size if is_usual else 0)
         self.long = prefill.attend_long.specialize(*choices)
         sizes = spec.key_size, spec.value_size
         self.scratch_size = max(decode.scratch_size(*sizes), prefill.scratch_size(*sizes))

@@ -55,11 +55,11 @@ from .layout import (
     visible,
 )
 
-_CHUNK, _AHEAD = 32, 16
+_CHUNK = 32  # while one chunk of keys and values is used, the next is prefetched
 # A state is the softmax so far of four heads: highest scores, sums of weights, weighted values.
 _HIGHEST, _TOTAL, _IS_PART, _VALUES = 0, 4, 8, 16
 _MIDDLE_PART, _LAST_PART = 1, 2
-_SCORE_FLOATS, _OFFSET_FLOATS = 4 * _CHUNK, 2 * (_CHUNK + _AHEAD)
+_SCORE_FLOATS, _OFFSET_FLOATS = 4 * _CHUNK, 4 * _CHUNK
 
 
 def scratch_size(key_size: int, value_size: int) -> int:
@@ -90,12 +90,13 @@ def _score(
     queries: Pointer,
     scores: Pointer,
     quantized: int,
+    usual_size: int,
 ) -> None:
-    size, line = layer[KEY_SIZE], 64 if quantized else 32
-    whole, entry_size = size // PANEL * PANEL, max(size, layer[VALUE_START] + layer[VALUE_SIZE])
+    size, line = usual_size or layer[KEY_SIZE], 64 if quantized else 32
+    whole = size // PANEL * PANEL
     for key in range(count):
-        entry, later = cache + offsets[key], cache + offsets[key + _AHEAD]
-        for i in range(0, entry_size, line):
+        entry, later = cache + offsets[key], cache + offsets[key + _CHUNK]
+        for i in range(0, size, line):
             prefetch(later + i)
         tile = zero_tile(4, PANEL)
         for i in range(0, whole, PANEL):
@@ -174,6 +175,7 @@ def _add_values(
         channels = cache + layer[VALUE_START] + i
         if left >= PANEL:
             for key in range(count):
+                prefetch(channels + offsets[key + _CHUNK])
                 values = load_unordered(channels + offsets[key], PANEL)
                 tile = add_outer(tile, weights + 4 * key, 1, values)
         else:
@@ -229,12 +231,14 @@ def attend_short(
     sinks: Pointer,
     scratch: Pointer,
     quantized: Constant,
+    usual_size: Constant,
     query_stride: int,
     head_stride: int,
     scratch_stride: int,
     scale: float,
     soft_cap: float,
 ) -> None:
+    """`usual_size` is that of keys and values, so that their loops unroll, or 0 for any size."""
     group, size, width = layer[GROUP], layer[KEY_SIZE], _in_panels(layer[VALUE_SIZE])
     quads = (group + 3) // 4
     part = scratch + thread * scratch_stride  # for keys of a query that another thread began
@@ -264,11 +268,11 @@ def attend_short(
             state = own if low == start else part
             _begin(state, width, sinks + head, low == start)
             for key in range(low, high, _CHUNK):
-                count, known = min(_CHUNK, high - key), min(_CHUNK + _AHEAD, high - key)
+                count, known = min(_CHUNK, high - key), min(2 * _CHUNK, high - key)
                 locate(layer, blocks, kv_head, key, known, offsets)
-                for i in range(known, count + _AHEAD):
+                for i in range(known, count + _CHUNK):
                     offsets[i] = offsets[0]
-                _score(layer, cache, offsets, count, queries, scores, quantized)
+                _score(layer, cache, offsets, count, queries, scores, quantized, usual_size)
                 _weigh(layer, scores, count, key - position, soft_cap, slopes + head, state, width)
                 _add_values(layer, cache, offsets, count, scores, state, width, quantized)
             to = out + ((token + offset) * layer[KV_HEADS] * group + head) * layer[VALUE_SIZE]
