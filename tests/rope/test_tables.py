@@ -59,6 +59,7 @@ def test_the_text_model_gets_the_admitted_length():
         {"speculative_config": object()},
         {"runner_type": "pooling"},
         {"is_diffusion": True},
+        {"uses_mrope": True},
         {"hf_text_config": SimpleNamespace(model_type="other", max_position_embeddings=4096)},
     ],
     ids=lambda doubt: next(iter(doubt)),

@@ -39,6 +39,7 @@ def engine_for(case: Case, dtype: torch.dtype = torch.float32, **model: Any) -> 
         "hf_text_config": text,
         "runner_type": "generate",
         "is_multimodal_model": False,
+        "uses_mrope": False,
     }
     config = SimpleNamespace(
         model_config=SimpleNamespace(**defaults | model),

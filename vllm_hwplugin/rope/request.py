@@ -66,7 +66,12 @@ def make_request(parameters: dict[str, Any], max_position: int, positions_factor
         parameters["mrope_interleaved"] = True
 
     rope_type = parameters.get("rope_type", "default")
-    counts_tokens = not has_axes or positions_factor == 1 or rope_type.startswith("bailing")
+    # A video's positions can exceed its token count.
+    counts_tokens = (
+        not (has_axes or model.uses_mrope)
+        or positions_factor == 1
+        or rope_type.startswith("bailing")
+    )
     has_text_length = max_position == getattr(model.hf_text_config, "max_position_embeddings", None)
     if has_text_length and counts_tokens and _is_bounded(config, parameters, max_position):
         return Request(parameters, Coverage(model.max_model_len, exact=True))
