@@ -15,6 +15,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from vllm_hwplugin.devices import DEVICE_VARIABLE, DEVICES
 from vllm_hwplugin.errors import BadInput, one_line
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ QUIET_SETTINGS = {
     "TORCH_LOGS": "-torch.utils.cpp_extension",
 }
 
+DeviceOption = Annotated[
+    str, typer.Option(envvar=DEVICE_VARIABLE, help=f"One of {', '.join(DEVICES)}.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 PlotOption = Annotated[
     Path | None,

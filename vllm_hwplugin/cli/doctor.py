@@ -7,7 +7,14 @@ from typing import Annotated, Any
 import typer
 from rich.console import RenderableType
 
-from vllm_hwplugin.cli.common import JsonOption, TrustRemoteCodeOption, finish, table, working
+from vllm_hwplugin.cli.common import (
+    DeviceOption,
+    JsonOption,
+    TrustRemoteCodeOption,
+    finish,
+    table,
+    working,
+)
 from vllm_hwplugin.devices import DEVICE_VARIABLE, DEVICES
 from vllm_hwplugin.doctor import examine
 from vllm_hwplugin.errors import BadInput
@@ -19,7 +26,7 @@ def doctor(
     model: Annotated[
         str | None, typer.Argument(help="A hub name, a folder or a GGUF. No weights are loaded.")
     ] = None,
-    device: Annotated[str | None, typer.Option(help=f"One of {', '.join(DEVICES)}.")] = None,
+    device: DeviceOption = "auto",
     dtype: Annotated[str, typer.Option(help="As for vllm serve.")] = "auto",
     max_model_len: Annotated[int | None, typer.Option(min=1, help="As for vllm serve.")] = None,
     trust_remote_code: TrustRemoteCodeOption = False,
@@ -36,10 +43,9 @@ def doctor(
         "trust_remote_code": trust_remote_code,
     }
     with working("Reading versions") as step:
-        if device:
-            if device not in DEVICES:
-                raise BadInput(f"unknown device {device!r}; choose from {', '.join(DEVICES)}")
-            os.environ[DEVICE_VARIABLE] = device
+        if device not in DEVICES:
+            raise BadInput(f"unknown device {device!r}; choose from {', '.join(DEVICES)}")
+        os.environ[DEVICE_VARIABLE] = device
         report = examine(options if model else None, step)
     finish(report, _show(report), as_json=as_json, ok=report["ok"])
 

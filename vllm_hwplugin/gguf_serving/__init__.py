@@ -5,6 +5,7 @@ treats as the model. A loader and a quantisation method read the weights from th
 Nothing that reads a GGUF is imported until one is served.
 """
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from vllm_hwplugin.errors import BadInput
 NAME = "hwplugin_gguf"
 
 
+@functools.cache
 def register() -> None:
     """Name our loader and quantisation method to vLLM. Each process that uses them calls this."""
     from vllm.model_executor.layers.quantization import register_quantization_config
