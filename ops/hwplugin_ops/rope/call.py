@@ -74,12 +74,8 @@ def check_table(spec: RopeSpec, positions: Tensor, table: Tensor) -> None:
             f"the table must be real numbers shaped [rows, {spec.rotary_dim}], "
             f"got {table.dtype} {list(table.shape)}"
         )
-    rows = table.shape[0]
-    if not 0 < spec.position_limit(rows) <= rows - spec.row_offset:
-        raise ValueError(
-            f"a table of {rows} rows is too short for row_offset {spec.row_offset} "
-            f"and num_rows {spec.num_rows}"
-        )
+    if table.shape[0] == 0:
+        raise ValueError("the table has no rows")
 
 
 def has_axes(spec: RopeSpec, positions: Tensor) -> bool:

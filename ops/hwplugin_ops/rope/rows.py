@@ -15,13 +15,12 @@ def table_rows(spec: RopeSpec, positions: Tensor, table: Tensor) -> Tensor:
     A position past the table is an error on the CPU. On an accelerator it gets the last row,
     because looking at it would make the host wait for the device.
     """
-    limit = spec.position_limit(table.shape[0])
+    limit = table.shape[0]
     if positions.device.type == "cpu":
         positions = torch.ops.hwplugin.checked_positions(positions, limit, spec.signed_positions)
     if spec.signed_positions:
         positions = positions.abs()
-    rows = positions.clamp(0, limit - 1)
-    return rows + spec.row_offset if spec.row_offset else rows
+    return positions.clamp(0, limit - 1)
 
 
 def gather(

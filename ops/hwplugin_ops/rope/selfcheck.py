@@ -1,7 +1,5 @@
 """Compares a kernel with the reference on the real device, before anyone relies on it."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -29,10 +27,8 @@ def self_check(
     numbers. If its back end was forced, that is a `BackendError`. Call this before compiling.
     """
     device, table_dtype = torch.device(device), table_dtype or dtype
-    # The probe has a small table of its own.
-    spec = replace(rope.spec, row_offset=0, num_rows=None)
     for rows_given in (False, True):
-        request = Request(spec, device.type, dtype, table_dtype, rows_given)
+        request = Request(rope.spec, device.type, dtype, table_dtype, rows_given)
         while (kernel := choice.choose_and_log(request, rope.forced)).backend != "reference":
             if (kernel.name, request) in _passed:
                 break

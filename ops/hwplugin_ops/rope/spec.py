@@ -9,7 +9,7 @@ class RopeSpec:
     """The rows and channels of one rotation.
 
     The table has vLLM's layout: one row for each position, `rotary_dim // 2` cosines followed by
-    as many sines.
+    as many sines. To start at another row, as in LongRoPE's joined table, pass a slice.
     """
 
     head_size: int
@@ -20,9 +20,6 @@ class RopeSpec:
     trailing: bool = False
     # Rotate by the negative angle.
     inverse: bool = False
-    # The table row of position 0, and how many rows from there on are ours (default: the rest).
-    row_offset: int = 0
-    num_rows: int | None = None
     # MRoPE: for each frequency, the row of `positions` that it follows.
     axes: tuple[int, ...] | None = None
     # True: position -p rotates backwards by p. False: a negative position is padding.
@@ -34,8 +31,6 @@ class RopeSpec:
                 "the rotary width must be even, positive and at most the head size: "
                 f"got rotary_dim {self.rotary_dim} and head_size {self.head_size}"
             )
-        if self.row_offset < 0:
-            raise ValueError(f"row_offset must not be negative, got {self.row_offset}")
         if self.axes is not None and (len(self.axes) != self.rotary_dim // 2 or min(self.axes) < 0):
             raise ValueError(
                 f"MRoPE needs an axis of 0 or more for each of {self.rotary_dim // 2} frequencies, "
@@ -55,10 +50,6 @@ class RopeSpec:
     def num_axes(self) -> int:
         """Rows of multi-axis positions: time, height, width, and any further axis in use."""
         return 1 if self.axes is None else max(3, max(self.axes) + 1)
-
-    def position_limit(self, table_rows: int) -> int:
-        """The first position that a table of this length does not cover."""
-        return table_rows - self.row_offset if self.num_rows is None else self.num_rows
 
 
 def sectioned_axes(sections: Sequence[int]) -> tuple[int, ...]:

@@ -35,11 +35,10 @@ def random(*shape, dtype=torch.float32):
 
 
 def make_positions(spec, tokens):
-    limit = spec.num_rows or ROWS - spec.row_offset
-    lowest = 1 - limit if spec.signed_positions else 0
+    lowest = 1 - ROWS if spec.signed_positions else 0
     shape = (3, tokens) if spec.axes else (tokens,)
-    positions = torch.randint(lowest, limit, shape, generator=torch.Generator().manual_seed(1))
-    positions[..., -1:] = limit - 1
+    positions = torch.randint(lowest, ROWS, shape, generator=torch.Generator().manual_seed(1))
+    positions[..., -1:] = ROWS - 1
     return positions
 
 
@@ -50,7 +49,7 @@ def oracle(spec, positions, table, x):
     start = spec.head_size - spec.rotary_dim if spec.trailing else 0
     for pair in range(half):
         position = positions[spec.axes[pair]] if positions.ndim == 2 else positions
-        row = table[np.abs(position) + spec.row_offset]
+        row = table[np.abs(position)]
         turn = row[:, pair] + 1j * row[:, half + pair]
         turn = np.where((position < 0) != spec.inverse, turn.conj(), turn)
         a, b = (pair, half + pair) if spec.is_neox_style else (2 * pair, 2 * pair + 1)

@@ -147,7 +147,7 @@ def test_gradients_are_not_dropped(learner):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
 def test_a_right_kernel_passes_its_self_check(target, dtype, caplog):
-    spec = RopeSpec(128, 64, axes=sectioned_axes([8, 12, 12]), row_offset=100)
+    spec = RopeSpec(128, 64, axes=sectioned_axes([8, 12, 12]))
     assert self_check(target.rope(spec), target.device, dtype).backend == target.backend
     assert not caplog.messages
 

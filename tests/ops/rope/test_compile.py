@@ -30,10 +30,12 @@ def attention_input(rope, rows_rope):
 def test_one_graph_serves_every_token_count(target):
     compiler = CompileCounterWithBackend("aot_eager")
     forward = attention_input(target.rope(SPEC), target.rows_rope(widened=True))
-    compiled = torch.compile(forward, backend=compiler, fullgraph=True, dynamic=True)
+    compiled = torch.compile(forward, backend=compiler, fullgraph=True)
     for tokens in (5, 9):
         x = random(tokens, 768)
         positions, table, fused = target.put(make_positions(SPEC, tokens), make_table(64), x)
+        torch._dynamo.mark_dynamic(positions, 1)
+        torch._dynamo.mark_dynamic(fused, 0)
         before = call_counts["cpu"]
         exact = oracle(SPEC, positions, table, x[:, :256].unflatten(1, (2, 128)))
         for result in compiled(positions, table, fused):

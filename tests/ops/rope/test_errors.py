@@ -31,7 +31,7 @@ GOOD = {
         ({"query": random(8, 100)}, r"\[8, 100\] is not made of heads of 64"),
         ({"positions": torch.zeros(8)}, "int32 or int64, got torch.float32"),
         ({"table": make_table(32)}, r"\[rows, 64\], got torch.float32 \[40, 32\]"),
-        ({"table": make_table(64)[:0]}, "a table of 0 rows is too short"),
+        ({"table": make_table(64)[:0]}, "the table has no rows"),
         ({"key": random(8, 1, 64).half()}, "torch.float32 and torch.float16"),
         ({"table": make_table(64).to("meta")}, "on cpu, another input on meta"),
     ],
@@ -49,7 +49,6 @@ def test_a_bad_call_after_a_good_one(change, message):
         ({"rotary_dim": 33}, "rotary_dim 33 and head_size 64"),
         ({"rotary_dim": 66}, "rotary_dim 66 and head_size 64"),
         ({"rotary_dim": 8, "axes": (0, 1, 2)}, "each of 4 frequencies, got 3"),
-        ({"rotary_dim": 8, "row_offset": -1}, "row_offset must not be negative"),
     ],
 )
 def test_bad_specs(options, message):
@@ -71,22 +70,20 @@ def test_bad_rows(cos, sin, message):
 
 
 @pytest.mark.parametrize(
-    ("spec", "position", "limit"),
+    ("spec", "position"),
     [
-        (SPEC, ROWS, ROWS),
-        (SPEC, 2**32 + 1, ROWS),
-        (RopeSpec(64, 64, row_offset=8), ROWS - 8, ROWS - 8),
-        (RopeSpec(64, 64, num_rows=10), 10, 10),
-        (RopeSpec(64, 64, signed_positions=True), -ROWS, ROWS),
-        (RopeSpec(64, 64, signed_positions=True), -(2**63), ROWS),
+        (SPEC, ROWS),
+        (SPEC, 2**32 + 1),
+        (RopeSpec(64, 64, signed_positions=True), -ROWS),
+        (RopeSpec(64, 64, signed_positions=True), -(2**63)),
     ],
 )
-def test_a_position_past_the_table(target, spec, position, limit):
+def test_a_position_past_the_table(target, spec, position):
     rope, table, x = target.rope(spec), make_table(64), random(600, 2, 64)
     positions = torch.tensor([1] * 599 + [position])
     inputs = target.put(positions, table, x, x)
     if target.device == "cpu":
-        with pytest.raises(IndexError, match=f"position {position} .* below {limit}$"):
+        with pytest.raises(IndexError, match=f"position {position} .* below {ROWS}$"):
             rope.apply(*inputs)
         inputs[0][-1] = 1
     result, _ = rope.apply(*inputs)

@@ -23,7 +23,6 @@ SPECS = {
     "partial, with an overlapping block": RopeSpec(96, 80),
     "partial gptj, with an overlapping block": RopeSpec(96, 88, False),
     "trailing inverse": RopeSpec(160, 64, False, trailing=True, inverse=True),
-    "row offset": RopeSpec(96, 96, row_offset=11, num_rows=20),
     "sectioned": RopeSpec(128, 64, axes=sectioned_axes([8, 12, 12])),
     "interleaved": RopeSpec(72, 72, axes=interleaved_axes([14, 12, 10])),
     "signed": RopeSpec(64, 64, False, axes=spatial_first_axes(24, 8), signed_positions=True),
@@ -126,6 +125,13 @@ def test_batched_positions_with_padding_and_a_single_key_head(target, dtype):
     for result, x in zip(results, (query, key), strict=True):
         exact = oracle(PLAIN, positions.flatten().clamp(min=0), table, x.view(6, -1, 64))
         assert_rounded_once(result, exact, x)
+
+
+def test_a_slice_of_a_table(target):
+    x = random(5, 2, 64)
+    positions, table, query, key = target.put(torch.arange(5), make_table(64), x, x)
+    result, _ = target.rope(PLAIN).apply(positions, table[11:16], query, key)
+    assert_rounded_once(result, oracle(PLAIN, positions + 11, table, x), x)
 
 
 def test_strided_positions_and_table(target):

@@ -63,15 +63,14 @@ def bind(call: Call, layout: Layout, first: Tensor, second: Tensor, query: Tenso
     work = tokens * (layout.query.heads + layout.key.heads) * spec.rotary_dim
     is_small = work < 2 * GRAIN
     allocate = _on_huge_pages if query.nbytes >= HUGE_PAGES_FROM else torch.empty_like
-    cos_offset = spec.row_offset * layout.cos_stride * second.itemsize
-    sin_offset = cos_offset + half * second.itemsize
+    sin_offset = half * second.itemsize
 
     def rotation(first: Tensor, second: Tensor, query: Tensor, key: Tensor | None) -> Rotated:
         if rows_given:
             positions, cos, sin = 0, first.data_ptr(), second.data_ptr()
         else:
-            positions, table = first.data_ptr(), second.data_ptr()
-            cos, sin = table + cos_offset, table + sin_offset
+            positions, cos = first.data_ptr(), second.data_ptr()
+            sin = cos + sin_offset
         q_out = q = query.data_ptr()
         k_out = k = 0 if key is None else key.data_ptr()
         if not in_place:

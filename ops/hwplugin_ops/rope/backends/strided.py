@@ -33,7 +33,7 @@ class Walk(NamedTuple):
 class Layout:
     query: Walk
     key: Walk
-    # The rows of the table that positions may use, or the given rows, which then repeat.
+    # The rows of the table, or the given rows, which then repeat.
     rows: int
     cos_stride: int
     sin_stride: int
@@ -69,7 +69,7 @@ def bind_strided(
         layout = Layout(walks[0], walks[1], len(cos), cos.stride(0), sin.stride(0), widened)
     else:
         positions, table = sources
-        rows, stride = call.spec.position_limit(len(table)), table.stride(0)
+        rows, stride = len(table), table.stride(0)
         axis_stride, position_stride = _strides(positions)
         layout = Layout(
             walks[0],

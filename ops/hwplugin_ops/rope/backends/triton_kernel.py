@@ -13,7 +13,7 @@ import triton.language as tl
 @triton.jit(do_not_specialize=["tiles", "rows", "axis_stride"])
 def rotate(
     positions, axes, cos, sin, query, query_out, key, key_out,
-    tiles, rows, axis_stride, position_stride, cos_stride, sin_stride, cos_start, sin_start,
+    tiles, rows, axis_stride, position_stride, cos_stride, sin_stride,
     q_heads: tl.constexpr, q_sequence, q_batch_stride, q_token_stride, q_head_stride,
     q_out_batch_stride, q_out_token_stride, q_out_head_stride,
     k_heads: tl.constexpr, k_sequence, k_batch_stride, k_token_stride, k_head_stride,
@@ -40,7 +40,9 @@ def rotate(
                 row = tl.abs(position)
             row = tl.minimum(tl.maximum(row, 0), rows - 1)
 
-        cos_row, sin_row = cos + cos_start + row * cos_stride, sin + sin_start + row * sin_stride
+        cos_row, sin_row = cos + row * cos_stride, sin + row * sin_stride
+        if not ROWS_GIVEN:
+            sin_row += HALF
         if WIDENED:
             cos_a, cos_b = _load_members(cos_row, True, HALF, NEOX, 1, TILE_PAIRS)
             sin_a, sin_b = _load_members(sin_row, True, HALF, NEOX, 1, TILE_PAIRS)

@@ -25,11 +25,9 @@ def bind(call: Call, layout: Layout, first: Tensor, second: Tensor, query: Tenso
     tiles = call.tokens * sum(triton.cdiv(count, tile_heads) for count in heads)
     launch = triton_kernel.rotate[(min(tiles, _max_programs(query.device)),)]
 
-    cos_start = 0 if form.rows_given else spec.row_offset * layout.cos_stride
-    sin_start = 0 if form.rows_given else cos_start + half
     sizes = (
         *(tiles, layout.rows, layout.axis_stride, layout.position_stride),
-        *(layout.cos_stride, layout.sin_stride, cos_start, sin_start),
+        *(layout.cos_stride, layout.sin_stride),
         *layout.query,
         *layout.key,
     )
