@@ -134,14 +134,16 @@ def test_sentencepiece_merges_follow_the_scores(path):
     assert tokenizer.decode(ids, skip_special_tokens=True) == "abc é"
 
 
-@pytest.mark.parametrize(
-    "given",
-    [
-        {"model": "Qwen/Qwen3-8B", "load_format": "auto", "quantization": None},
-        {"model": "model.gguf", "load_format": "gguf", "quantization": None},
-    ],
-)
-def test_other_models_and_the_other_plugins_files_are_left_alone(given):
-    args = SimpleNamespace(**given)
+def test_only_gguf_files_are_redirected(path):
+    given = {"load_format": "gguf", "quantization": "gguf", "served_model_name": None}
+    given |= {"tokenizer": "some/tokenizer", "skip_tokenizer_init": False}
+    other = SimpleNamespace(model="Qwen/Qwen3-8B", **given)
+    gguf_serving.redirect(other)
+    assert vars(other) == given | {"model": "Qwen/Qwen3-8B"}
+
+    # A pre-tokenizer that we do not know is no obstacle when --tokenizer is given.
+    convert(make_model("llama"), path, metadata={"tokenizer.ggml.pre": "new"})
+    args = SimpleNamespace(model=str(path), **given)
     gguf_serving.redirect(args)
-    assert vars(args) == given
+    assert (args.load_format, args.quantization) == ("hwplugin_gguf", None)
+    assert (args.model_weights, args.served_model_name) == (str(path), [str(path)])

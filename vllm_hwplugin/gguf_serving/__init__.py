@@ -32,9 +32,7 @@ def redirect(args: Any) -> None:
     """If vLLM's `EngineArgs` name a GGUF file, point them at its folder and at our loader."""
     if not str(args.model).lower().endswith(".gguf") or Path(args.model).is_dir():
         return
-    if "gguf" in (args.load_format, args.quantization):  # The user asks for the other plugin.
-        return
-    if args.load_format not in ("auto", NAME) or args.quantization:
+    if not {args.load_format, args.quantization} <= {None, "auto", "gguf", NAME}:
         raise BadInput("a GGUF file decides --load-format and --quantization; leave them out")
     from vllm.platforms import current_platform
 
@@ -50,4 +48,5 @@ def redirect(args: Any) -> None:
     )
     register()
     args.served_model_name = args.served_model_name or [str(args.model)]
+    args.quantization = None  # The folder's config names it.
     args.model, args.model_weights, args.load_format = str(folder), str(path), NAME
