@@ -59,6 +59,7 @@ LONGROPE = dashed(
     short_factor=SHORT,
     long_factor=LONG,
 )
+INFINITY = {"__float__": "Infinity"}
 ENCODING = "dialog.engine.model.positional-encoding"
 
 
@@ -151,6 +152,8 @@ def test_genie_findings_beyond_the_numbers(check):
         ("llama3", genie(None, flat=True), "rope-theta is missing"),
         ("yarn", genie(1e6, {"rope-type": "[red]yarn"}), "'[red]yarn'"),
         ("gpt2", genie(1e4), "no RoPE settings"),
+        ("llama3", {"model_type": "recurrent_gemma"}, "max_position_embeddings"),
+        ("llama3", {"model_type": "mamba2", "time_step_limit": [0.0, INFINITY]}, "no RoPE"),
         ("yarn", MODELS["yarn"] | {"rope_scaling": YARN | {"beta_fats": 8}}, "beta_fats"),
     ],
 )

@@ -1,6 +1,6 @@
 """Hugging Face configs, from the hub, a folder or a file."""
 
-import copy
+import json
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +53,11 @@ def build_config(
         hint = "; its own code needs --trust-remote-code" if "auto_map" in content else ""
         raise BadInput(f"{source}: Transformers does not know model_type {model_type!r}{hint}")
     try:
-        return config_class.from_dict(copy.deepcopy(content))
+        return config_class.from_dict(json.loads(json.dumps(content), object_hook=_special_float))
     except Exception as error:  # Config classes validate with many kinds of error.
         raise BadInput(f"{source}: Transformers rejects this config: {one_line(error)}") from error
+
+
+def _special_float(value: dict[str, Any]) -> Any:
+    """Transformers saves infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value

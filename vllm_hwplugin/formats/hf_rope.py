@@ -41,12 +41,14 @@ def read_ropes(config: PretrainedConfig) -> dict[str, Rope]:
         raise BadInput(
             f"reading RoPE settings needs Transformers 5, not {transformers.__version__}"
         )
-    text = config.get_text_config()
-    parameters = getattr(text, "rope_parameters", None)
-    if not parameters:
-        raise Unsupported(f"the config of this {text.model_type} model has no RoPE settings")
-    blocks = by_layer_type(parameters)
-    return {name: _read_block(block, _layer_config(text, name)) for name, block in blocks.items()}
+    try:
+        text = config.get_text_config(decoder=True)
+        if not (parameters := getattr(text, "rope_parameters", None)):
+            raise Unsupported(f"the config of this {text.model_type} model has no RoPE settings")
+        blocks = by_layer_type(parameters).items()
+        return {name: _read_block(block, _layer_config(text, name)) for name, block in blocks}
+    except AttributeError as error:
+        raise Unsupported(f"this model's config has an unusual form: {error}") from error
 
 
 def _layer_config(config: PretrainedConfig, layer_type: str) -> PretrainedConfig:
