@@ -33,6 +33,13 @@ def prepare(model: nn.Module) -> None:
     for layers in users.values():
         if not all(map(_only_looks_up, layers)):
             _pack_shared_weight(layers)
+            _return_freed_memory()
+    _return_freed_memory()  # a GGUF's layers were packed as they loaded
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep the memory of the weights' first layout."""
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 class PackedMethod(UnquantizedLinearMethod):
@@ -63,7 +70,6 @@ def _pack_shared_weight(layers: list[Any]) -> None:
         del layer.weight
         layer.packed, layer.packed_dtype, layer.quant_method = packed, dtype, PackedMethod()
         layer.__class__ = _with_weight_on_demand(type(layer))
-    ctypes.CDLL(None).malloc_trim(0)  # or glibc would keep the old weights' memory
 
 
 @cache

@@ -65,11 +65,15 @@ class ReplayingModel:
         tokens, batches = inputs["positions"].shape[-1], get_forward_context().attn_metadata
         if tokens > MOST_TOKENS or not batches or self.has_given_up:
             return self.model(**inputs)
+        batch = next(iter(batches.values()))
+        if not isinstance(batch, PagedBatch):  # MLA
+            return self.model(**inputs)
+        if inputs.get("inputs_embeds") is not None and len(batch.seq_lens) < tokens:
+            return self.model(**inputs)  # around a prompt with images, Python keeps state
         if step := self.steps.get(tokens):
             return step.replay() if step.layout == _layout(inputs) else self.model(**inputs)
         self.seen[tokens] += 1
-        is_paged = all(isinstance(batch, PagedBatch) for batch in batches.values())
-        if self.seen[tokens] <= STEPS_BEFORE_RECORDING or not is_paged:
+        if self.seen[tokens] <= STEPS_BEFORE_RECORDING:
             return self.model(**inputs)
         step = _RecordedStep(self.model, inputs)
         if step.recording.obstacle:

@@ -14,7 +14,7 @@ from ..native import (
     store,
 )
 from ..native.tile import PANEL, add_outer, add_tile, load_unordered, store_tile, zero_tile
-from .output import write_rows
+from .panels import product_kernel
 
 _AHEAD = 64 * PANEL
 # Summing in runs keeps the rounding error of long rows as small as that of a BLAS.
@@ -63,56 +63,42 @@ def _some_rows(
         add_tile(sums, PANEL, tile)
 
 
-@Kernel
-def product(
-    thread: int,
-    threads: int,
+@helper
+def _widen(source: Pointer, depth: int, to: Pointer, bits: int) -> None:
+    for k in range(0, depth, 16):
+        store(to + k, load_first(source + k, depth - k, 16))
+
+
+@helper
+def _multiply(
     x: Pointer,
-    weights: Pointer,
-    bias: Pointer,
-    out: Pointer,
-    scratch: Pointer,
-    has_bias: int,
-    tokens: int,
-    x_stride: int,
-    depth: int,
-    out_features: int,
-    group: int,
     stride: int,
+    rows: int,
+    weights: Pointer,
+    panel: int,
+    depth: int,
+    sums: Pointer,
+    bits: int,
 ) -> None:
-    """Each thread widens `group` tokens at a time, and takes them through its share of panels."""
-    widened = scratch + thread * group * (stride + PANEL)
-    sums = widened + group * stride
-    panels = (out_features + PANEL - 1) // PANEL
-    first, last = share((tokens + group - 1) // group * panels, thread, threads)
-    for unit in range(first, last):
-        token, panel = unit // panels * group, unit % panels
-        rows = min(group, tokens - token)
-        if unit == first or panel == 0:
-            for row in range(rows):
-                source = x + (token + row) * x_stride
-                for k in range(0, depth, 16):
-                    store(widened + row * stride + k, load_first(source + k, depth - k, 16))
-        w = weights + panel * depth * PANEL
-        row = 0
-        while row < rows:
-            at, to = widened + row * stride, sums + row * PANEL
-            left = rows - row
-            count = 6 if left >= 6 and left != 8 else 4 if left >= 4 else min(left, 2)
-            # Each pass fetches its share of the next panel, so memory works while we multiply.
-            ahead = w + (_AHEAD if count == rows else depth * PANEL * (rows + row) // rows)
-            pace = (PANEL * count + rows - 1) // rows
-            if count == 6:
-                _some_rows(at, stride, w, depth, to, ahead, pace, 6)
-            elif count == 4:
-                _some_rows(at, stride, w, depth, to, ahead, pace, 4)
-            elif count == 2:
-                _some_rows(at, stride, w, depth, to, ahead, pace, 2)
-            else:
-                _one_row(at, w, depth, to)
-            row += count
-        to = out + token * out_features
-        write_rows(sums, rows, w, bias, has_bias, to, out_features, panel * PANEL)
+    w, row = weights + panel * depth * PANEL, 0
+    while row < rows:
+        at, to, left = x + row * stride, sums + row * PANEL, rows - row
+        count = 6 if left >= 6 and left != 8 else 4 if left >= 4 else min(left, 2)
+        # Each pass fetches its share of the next panel, so memory works while we multiply.
+        ahead = w + (_AHEAD if count == rows else depth * PANEL * (rows + row) // rows)
+        pace = (PANEL * count + rows - 1) // rows
+        if count == 6:
+            _some_rows(at, stride, w, depth, to, ahead, pace, 6)
+        elif count == 4:
+            _some_rows(at, stride, w, depth, to, ahead, pace, 4)
+        elif count == 2:
+            _some_rows(at, stride, w, depth, to, ahead, pace, 2)
+        else:
+            _one_row(at, w, depth, to)
+        row += count
+
+
+product = product_kernel(_widen, _multiply)
 
 
 @Kernel

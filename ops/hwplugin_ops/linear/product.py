@@ -16,7 +16,8 @@ from .packing import FLOAT_KINDS, QUANTIZED_BITS, PackedWeight
 # The tokens that share one pass over the weights: as many as fit the inner caches.
 _GROUP_WORDS, _LEAST_GROUP = 96 << 10, 48
 # From here on, bfloat16 instructions repay a temporary copy of the weights in oneDNN's order.
-ONEDNN_TOKENS = 64 if any(map(target.has, ("avx512bf16", "amx-bf16", "bf16"))) else math.inf
+_HAS_BFLOAT16 = any(map(target.has, ("avx512bf16", "amx-bf16", "bf16")))
+ONEDNN_TOKENS = 64 if _HAS_BFLOAT16 and torch.ops.mkldnn._is_mkldnn_bf16_supported() else math.inf
 _ONEDNN_BYTES = 8 << 20
 
 
@@ -38,7 +39,7 @@ def _product(kind: str, dtype: torch.dtype) -> tuple[Launch, Callable[[int], int
         raise ValueError(f"needs float32, float16 or bfloat16 input, got {dtype}")
     if kind in FLOAT_KINDS:
         choices = (dtype, FLOAT_KINDS[kind], dtype, dtype, torch.float32)
-        return floats.product.specialize(*choices), floats.row_size
+        return floats.product.specialize(*choices, 8 * choices[1].itemsize), floats.row_size
     choices = (dtype, torch.int32, dtype, dtype, torch.float32)
     return quantized.product.specialize(*choices, QUANTIZED_BITS[kind]), quantized.row_size
 

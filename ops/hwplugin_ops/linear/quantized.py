@@ -31,8 +31,8 @@ from ..native.tile import (
     store_tile,
     zero_tile,
 )
-from .output import write_rows
 from .packing import BLOCK
+from .panels import product_kernel
 
 # The words of a block of inputs: 16 pairs of int16, the sums' starting value, and the scale.
 _START, _SCALE, _INPUT_WORDS = 16, 17, 18
@@ -46,8 +46,8 @@ def row_size(in_features: int) -> int:
 
 
 @helper
-def _quantize(source: Pointer, blocks: int, to: Pointer, bits: int) -> None:
-    for block in range(blocks):
+def _quantize(source: Pointer, depth: int, to: Pointer, bits: int) -> None:
+    for block in range(depth // BLOCK):
         values, at = load(source + block * BLOCK, BLOCK), to + block * _INPUT_WORDS
         peak = max(max_lanes(maximum(values, -values)), 1e-30)
         codes = rounded_as(as_int16(at), values * (32767 / peak))
@@ -80,47 +80,26 @@ def _some_rows(
     store_tile(sums, PANEL, tile)
 
 
-@Kernel
-def product(
-    thread: int,
-    threads: int,
+@helper
+def _multiply(
     x: Pointer,
-    weights: Pointer,
-    bias: Pointer,
-    out: Pointer,
-    scratch: Pointer,
-    bits: Constant,
-    has_bias: int,
-    tokens: int,
-    x_stride: int,
-    depth: int,
-    out_features: int,
-    group: int,
     stride: int,
+    rows: int,
+    weights: Pointer,
+    panel: int,
+    depth: int,
+    sums: Pointer,
+    bits: int,
 ) -> None:
-    """Each thread quantises `group` tokens at a time, and takes them through its panels."""
-    inputs = scratch + thread * group * (stride + PANEL)
-    sums = inputs + group * stride
-    panels, blocks = (out_features + PANEL - 1) // PANEL, depth // BLOCK
-    first, last = share((tokens + group - 1) // group * panels, thread, threads)
-    for unit in range(first, last):
-        token, panel = unit // panels * group, unit % panels
-        rows = min(group, tokens - token)
-        if unit == first or panel == 0:
-            for row in range(rows):
-                _quantize(x + (token + row) * x_stride, blocks, inputs + row * stride, bits)
-        w = weights + panel * blocks * (_SCALE_WORDS + bits * PANEL)
-        row = 0
-        while row < rows:
-            at, to = inputs + row * stride, sums + row * PANEL
-            if rows - row >= 4:
-                _some_rows(at, stride, w, blocks, to, bits, 4)
-                row += 4
-            else:
-                _some_rows(at, stride, w, blocks, to, bits, 1)
-                row += 1
-        to = out + token * out_features
-        write_rows(sums, rows, w, bias, has_bias, to, out_features, panel * PANEL)
+    blocks = depth // BLOCK
+    w = weights + panel * blocks * (_SCALE_WORDS + bits * PANEL)
+    for row in range(0, rows - 3, 4):
+        _some_rows(x + row * stride, stride, w, blocks, sums + row * PANEL, bits, 4)
+    for row in range(rows // 4 * 4, rows):
+        _some_rows(x + row * stride, stride, w, blocks, sums + row * PANEL, bits, 1)
+
+
+product = product_kernel(_quantize, _multiply)
 
 
 @Kernel

@@ -27,11 +27,16 @@ def cache_folder() -> Path:
     return Path(root) / "hwplugin_ops"
 
 
-def entry_address(body: Callable[..., None], parameters: tuple[Any, ...]) -> int:
-    """The address of `void entry(int64 *arguments)`, which every thread of a team calls."""
+def fingerprint(body: Callable[..., None]) -> tuple[Any, ...]:
+    """Names a kernel's source. Taken on import, since the files may change while we run."""
     sources = [_digest(Path(file).parent) for file in (__file__, inspect.getfile(body))]
-    key = (sources, body.__module__, parameters, numba.__version__)
-    key += (target.TRIPLE, target.CPU_NAME, target.FEATURES)  # type: ignore[assignment]
+    functions = [body, *inspect.getclosurevars(body).nonlocals.values()]
+    return sources, [(function.__module__, function.__qualname__) for function in functions]
+
+
+def entry_address(body: Callable[..., None], source: Any, parameters: tuple[Any, ...]) -> int:
+    """The address of `void entry(int64 *arguments)`, which every thread of a team calls."""
+    key = (source, parameters, numba.__version__, target.TRIPLE, target.CPU_NAME, target.FEATURES)
     name = f"{body.__name__}_{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
     path = cache_folder() / f"{name}.o"
     if path.exists():
@@ -58,6 +63,7 @@ def _save(path: Path, code: bytes) -> None:
             file.write(code)
             file.flush()
             os.fsync(file.fileno())
+        os.chmod(file.name, 0o644)  # an image may be built by one user and run by another
         os.replace(file.name, path)
     except OSError as error:
         logger.warning("Cannot cache a CPU kernel (%s); set NUMBA_CACHE_DIR to do so.", error)

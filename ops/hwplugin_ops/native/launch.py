@@ -13,7 +13,7 @@ from numba import types
 from numba.core.compiler_lock import global_compiler_lock
 
 from . import codec
-from .compiler import entry_address
+from .compiler import entry_address, fingerprint
 from .memory import Pointer
 from .vector import helper, primitive
 
@@ -44,7 +44,7 @@ class Kernel:
     """
 
     def __init__(self, body: Callable[..., None]) -> None:
-        self._body = body
+        self._body, self._source = body, fingerprint(body)
         self._parameters = list(inspect.signature(body, eval_str=True).parameters.values())[2:]
         self._launches: dict[tuple[Any, ...], Launch] = {}
 
@@ -75,7 +75,7 @@ class Kernel:
                 is_int = parameter.annotation is int
                 parameters.append(types.int64 if is_int else Pointer(chosen[parameter.name]))
                 layout += "q"
-        address = entry_address(self._body, tuple(parameters))
+        address = entry_address(self._body, self._source, tuple(parameters))
         pack, run_alone = struct.Struct(layout).pack, _Entry(address)
 
         def launch(threads: int, *arguments: float) -> None:
