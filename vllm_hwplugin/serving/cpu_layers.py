@@ -69,7 +69,7 @@ def _pack_shared_weight(layers: list[Any]) -> None:
     for layer in layers:
         del layer.weight
         layer.packed, layer.packed_dtype, layer.quant_method = packed, dtype, PackedMethod()
-        layer.__class__ = _with_weight_on_demand(type(layer))
+        layer.__class__ = _with_weight_on_demand(layer.__class__)
 
 
 @cache

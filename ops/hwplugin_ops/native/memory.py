@@ -5,7 +5,7 @@ Nothing checks bounds.
 """
 
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from llvmlite import ir
@@ -25,6 +25,10 @@ class Pointer(types.Type):
         self.stored = dtype
         self.holds_indices = dtype in (torch.int32, torch.int64)
         super().__init__(f"{dtype}*")
+
+    if TYPE_CHECKING:
+
+        def __add__(self, elements: int) -> "Pointer": ...
 
 
 @register_model(Pointer)

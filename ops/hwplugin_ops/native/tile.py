@@ -126,8 +126,8 @@ def load_unordered(typing: Any, pointer: Any, lanes: Any) -> Any:
         if pointer.stored != torch.bfloat16:
             return emit_load(builder, values[0], pointer, vector.lanes)
         both = emit_load(builder, values[0], Pointer(torch.int32), vector.lanes // 2)
-        halves = codec.split_bfloat16_pairs(builder, both)
-        return shuffle(builder, *halves, range(vector.lanes))
+        even, odd = codec.split_bfloat16_pairs(builder, both)
+        return shuffle(builder, even, odd, range(vector.lanes))
 
     return vector(pointer, lanes), generate
 
