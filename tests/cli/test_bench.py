@@ -77,9 +77,10 @@ def test_models_pass_strided_views():
 
 
 def test_timing_gives_the_median_for_one_call():
-    assert timing.measure({"steady": lambda calls: calls * 2**-24}) == {
-        "steady": timing.Timing(2**-24 * 1e6, 0)
-    }
+    seconds = iter([0.003, 0.001, 0.002])
+    result = timing.measure({"unsteady": lambda: next(seconds)})["unsteady"]
+    assert (result.microseconds, result.spread) == pytest.approx((2000, 0.5))
+    assert timing.sample(lambda calls: calls * 2**-24) == 2**-24
 
 
 def test_comparisons_take_the_faster_peer_and_keep_the_loss():

@@ -4,18 +4,22 @@ import json
 import os
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import psutil
 import torch
 from torch import Tensor
 
+from vllm_hwplugin.bench import timing
 from vllm_hwplugin.bench.workload import Workload
 from vllm_hwplugin.errors import BadInput, one_line
 
 WORKER = Path(__file__).with_name("cpp_worker.py")
+LONGEST_SPIN_SECONDS = 0.3
 
 
 class CppPeer:
@@ -33,8 +37,11 @@ class CppPeer:
         self._ask(str(path))
         return workload.is_right(torch.load(path, weights_only=True))
 
-    def timer(self, calls: int) -> float:
-        return self._ask(calls)
+    def sample(self) -> float:
+        _wait_for_idle_threads(os.getpid())
+        seconds = timing.sample(self._ask)
+        _wait_for_idle_threads(self._process.pid)
+        return seconds
 
     def _ask(self, request: str | int) -> float:
         print(json.dumps(request), file=self._process.stdin, flush=True)
@@ -46,6 +53,21 @@ class CppPeer:
         self._process.wait()
         log = (self._folder / "log").read_text(errors="replace").strip()
         raise BadInput(f"vLLM's C++ kernel did not run: {log.rpartition(os.linesep)[2]}")
+
+
+def _wait_for_idle_threads(pid: int) -> None:
+    """OpenMP's threads spin for a while after their work, and would slow the other process."""
+    deadline = time.monotonic() + LONGEST_SPIN_SECONDS
+    others = [thread.id for thread in psutil.Process(pid).threads() if thread.id != pid]
+    while time.monotonic() < deadline and any(map(_is_running, others)):
+        time.sleep(0.001)
+
+
+def _is_running(thread_id: int) -> bool:
+    try:
+        return psutil.Process(thread_id).status() == psutil.STATUS_RUNNING
+    except psutil.NoSuchProcess:
+        return False
 
 
 @contextmanager

@@ -44,10 +44,10 @@ def _row(
             faults[name] = fault
         else:
             calls[name] = call
-    timers = {name: timing.timer_of(call, device) for name, call in calls.items()}
+    samplers = {name: timing.sampler_of(call, device) for name, call in calls.items()}
     if peer and entrants.plain_table is not None:
         if peer.load(workload, entrants.plain_table):
-            timers[contenders.CPP] = peer.timer
+            samplers[contenders.CPP] = peer.sample
         else:
             faults[contenders.CPP] = WRONG
 
@@ -69,7 +69,7 @@ def _row(
                 # Each rotated byte is read once and written once.
                 "gb_per_second": 2 * workload.rotated_bytes / result.microseconds / 1e3,
             }
-            for name, result in timing.measure(timers).items()
+            for name, result in timing.measure(samplers).items()
         },
     }
 

@@ -15,6 +15,8 @@ SECONDS_EACH = 0.15
 
 # Makes so many calls, and returns the seconds that they took.
 Timer = Callable[[int], float]
+# Returns one measurement of the seconds that a call takes.
+Sampler = Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Timing:
     spread: float
 
 
-def timer_of(call: Callable[[], Any], device: str) -> Timer:
+def sampler_of(call: Callable[[], Any], device: str) -> Sampler:
     synchronize = getattr(torch, device).synchronize
 
     def timer(calls: int) -> float:
@@ -35,20 +37,20 @@ def timer_of(call: Callable[[], Any], device: str) -> Timer:
         synchronize()
         return time.perf_counter() - start
 
-    return timer
+    return lambda: sample(timer)
 
 
-def measure(timers: Mapping[str, Timer]) -> dict[str, Timing]:
-    samples: dict[str, list[float]] = {name: [] for name in timers}
+def measure(samplers: Mapping[str, Sampler]) -> dict[str, Timing]:
+    samples: dict[str, list[float]] = {name: [] for name in samplers}
     for turn in range(ROUNDS):
-        for name, timer in timers.items():
+        for name, sampler in samplers.items():
             if turn >= 3 and sum(samples[name]) > SECONDS_EACH:
                 continue
-            samples[name].append(_sample(timer))
+            samples[name].append(sampler())
     return {name: _summarise(seconds) for name, seconds in samples.items()}
 
 
-def _sample(timer: Timer) -> float:
+def sample(timer: Timer) -> float:
     """Seconds for one call. The short runs before the last one warm the caches and the threads."""
     calls, seconds = 1, timer(1)
     if seconds > 10 * SAMPLE_SECONDS:

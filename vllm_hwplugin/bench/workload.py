@@ -84,8 +84,10 @@ class Workload:
         else:
             fused = projection(query_heads + 2 * key_heads, size)
             query, key, _ = fused.split([query_heads, key_heads, key_heads], dim=1)
-        length = case.max_position + 1 if case.variant == "llama4-vision" else case.max_model_len
-        positions = torch.arange(length // 2, length // 2 + tokens) % length
+        if case.variant == "llama4-vision":
+            positions = torch.arange(tokens) % (case.max_position + 1)
+        else:  # From the middle on: at position 0, doing nothing would pass the check.
+            positions = (case.max_model_len // 2 + torch.arange(tokens)) % case.max_model_len
         if "mrope_section" in case.parameters:
             axes = range(1, len(case.parameters["mrope_section"]) + 1)
             positions = torch.stack([positions // axis for axis in axes])

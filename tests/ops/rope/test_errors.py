@@ -79,7 +79,7 @@ def test_bad_rows(cos, sin, message):
     ],
 )
 def test_a_position_past_the_table(target, spec, position):
-    rope, table, x = target.rope(spec), make_table(64), random(600, 2, 64)
+    rope, table, x = target.rope(spec), make_table(64), random(600, 4, 64)
     positions = torch.tensor([1] * 599 + [position])
     inputs = target.put(positions, table, x, x)
     if target.device == "cpu":

@@ -72,7 +72,7 @@ def test_narrow_heads(target, spec):
 
 
 def test_enough_heads_and_tokens_for_several_threads_and_tiles(target):
-    check(target, PLAIN, BF16, tokens=2, heads=(250, 33))
+    check(target, PLAIN, BF16, tokens=3, heads=(500, 33))
 
 
 @settings(max_examples=12, deadline=None, derandomize=True, database=None)

@@ -18,7 +18,7 @@ from hwplugin_ops.rope.call import Call, Rotated, Rotation, position_error
 # Two registers of float32, which is one of bfloat16.
 WIDEST_BLOCK = 32 if target.has("avx512f") else 16
 # The elements that make it worth waking another thread.
-GRAIN = 16384
+GRAIN = 49152
 # From this many bytes on, a new tensor's page faults cost more than the rotation.
 HUGE_PAGES_FROM = 4 << 20
 
