@@ -7,15 +7,19 @@ from typing import Annotated, Any
 import typer
 from rich.console import RenderableType
 
-from vllm_hwplugin.cli.common import JsonOption, TrustRemoteCodeOption, finish, table, working
-from vllm_hwplugin.devices import DEVICE_VARIABLE, DEVICES
+from vllm_hwplugin.cli.common import (
+    DeviceOption,
+    JsonOption,
+    TrustRemoteCodeOption,
+    finish,
+    table,
+    working,
+)
 from vllm_hwplugin.doctor import versions
 
 
 def parity(
-    device: Annotated[
-        str, typer.Option(envvar=DEVICE_VARIABLE, help=f"One of {', '.join(DEVICES)}.")
-    ] = "auto",
+    device: DeviceOption = "auto",
     model: Annotated[
         str | None, typer.Option(help="Use this model's RoPE settings: a hub name or a folder.")
     ] = None,
