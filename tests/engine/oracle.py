@@ -36,7 +36,7 @@ def greedy_with_image(folder, text, image, count):
     import transformers
 
     processor = transformers.AutoProcessor.from_pretrained(folder)
-    inputs = processor(text=[text], images=[image], return_tensors="pt")
+    inputs = processor(text=[text], images=[image], return_tensors="pt").to(torch.float32)
     return _continue(_load("AutoModelForImageTextToText", folder), inputs, count)
 
 

@@ -20,9 +20,9 @@ def _product(x: torch.Tensor, matrices: torch.Tensor, slots: torch.Tensor) -> to
 
 
 class MaskedAdapters(PunicaWrapperCPU):
-    def update_metadata(self, *args: Any, **kwargs: Any) -> None:
+    def update_metadata(self, mapping: Any, slots: list, max_loras: int, *rest: Any) -> None:
         # The rest of the parent's metadata would make the host wait for the device.
-        self._update_base_metadata(*args[:4])
+        self._update_base_metadata(mapping, slots, max_loras)
 
     def _apply_shrink(
         self, y: torch.Tensor, x: torch.Tensor, w_t_all: torch.Tensor, scale: float

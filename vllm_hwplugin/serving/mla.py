@@ -69,11 +69,12 @@ class LatentAttention(MLAAttentionImpl):
         q: tuple[torch.Tensor, torch.Tensor],
         kv_c_and_k_pe_cache: torch.Tensor,
         attn_metadata: LatentStep,
-        layer: torch.nn.Module,
+        layer: Any,
     ) -> tuple[torch.Tensor, None]:
         query, keys, self.new_keys = torch.cat(q, dim=-1), self.new_keys, None
         output = query.new_empty(*query.shape[:2], self.spec.value_size)
-        cache = kv_c_and_k_pe_cache[:, None]  # the layer drops the axis of the one key head
+        # The layer passes an int8 cache as float8, and drops the axis of the one key head.
+        cache = layer.kv_cache[:, None]
         self.attend(self.spec, query, keys, None, cache, attn_metadata.decode, output)
         return output, None
 
