@@ -1,6 +1,6 @@
 """The two entry points through which vLLM loads the plugin. Importing this changes nothing."""
 
-from vllm_hwplugin import device_flag
+from vllm_hwplugin import device_flag, patches
 from vllm_hwplugin.devices import Choice, DeviceError, choose_platform
 
 
@@ -21,13 +21,13 @@ def register_platform() -> str | None:
 
 
 def register_overrides() -> None:
-    from vllm_hwplugin import patches_serving
-
     choice = _choose()
-    if choice.owner != "hwplugin":
-        patches_serving.accept_device_flag()
+    if choice.owner == "hwplugin":
+        patches.accept_gguf_files()
+    else:
+        patches.accept_device_flag()
     if choice.overrides_rope:
-        from vllm_hwplugin import patches_config, rope
+        from vllm_hwplugin import rope
 
         rope.register(choice.owner)
-        patches_config.apply()
+        patches.complete_rope_overrides()

@@ -9,6 +9,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from vllm_hwplugin import device_flag
+from vllm_hwplugin.errors import BadInput
+
+
+def _wrapped(original: Callable, around: Callable) -> Callable:
+    """A function that calls `around(original, ...)`, unless `original` is such a one already."""
+    if hasattr(original, "hwplugin_original"):
+        return original
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return around(original, *args, **kwargs)
+        except BadInput as error:
+            if device_flag.is_vllm_command():  # which would bury it in a traceback
+                sys.exit(f"vllm-hwplugin: {error}")
+            raise
+
+    vars(wrapper)["hwplugin_original"] = original
+    return wrapper
+
 
 def rebind(original: Callable, replacement: Callable) -> None:
     """Replace a function in its own module and in each one that has imported it by name."""
@@ -19,17 +40,15 @@ def rebind(original: Callable, replacement: Callable) -> None:
             namespace[name] = replacement
 
 
-def wrap(original: Callable, around: Callable) -> None:
-    """Send every call of `original` to `around(original, ...)`, unless that is done already."""
-    if hasattr(original, "hwplugin_original"):
-        return
+def _wrap(original: Callable, around: Callable) -> None:
+    rebind(original, _wrapped(original, around))
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
 
-    vars(wrapper)["hwplugin_original"] = original
-    rebind(original, wrapper)
+def _wrap_method(owner: type, name: str, around: Callable) -> None:
+    setattr(owner, name, _wrapped(getattr(owner, name), around))
+
+
+# Reaching RoPE
 
 
 def wrap_get_rope(build: Callable) -> None:
@@ -41,7 +60,7 @@ def wrap_get_rope(build: Callable) -> None:
     """
     from vllm.model_executor.layers import rotary_embedding
 
-    wrap(rotary_embedding.get_rope, build)
+    _wrap(rotary_embedding.get_rope, build)
 
 
 @contextmanager
@@ -92,7 +111,7 @@ def after_model_is_built(callback: Callable[[Any, Any], object]) -> None:
         callback(model, vllm_config)
         return model
 
-    wrap(utils.initialize_model, build)
+    _wrap(utils.initialize_model, build)
 
 
 def after_ascend_registers(callback: Callable[[Any], object]) -> None:
@@ -108,4 +127,99 @@ def after_ascend_registers(callback: Callable[[Any], object]) -> None:
         register_ascend_customop(vllm_config)
         callback(vllm_config)
 
-    wrap(utils.register_ascend_customop, register)
+    _wrap(utils.register_ascend_customop, register)
+
+
+# Reading the command line
+
+
+def accept_device_flag() -> None:
+    """Make `--device` parse on a platform that is not ours.
+
+    Cause: only the active platform may add arguments.
+    Can go when general plugins can.
+    """
+    from vllm.platforms import current_platform
+
+    def add_flag(pre_register_and_update: Callable, parser: Any = None) -> None:
+        pre_register_and_update(parser)
+        device_flag.add_to(parser)
+
+    platform = type(current_platform)
+    wrapper = _wrapped(platform.pre_register_and_update, add_flag)
+    platform.pre_register_and_update = staticmethod(wrapper)
+
+
+def complete_rope_overrides() -> None:
+    """Complete RoPE settings in `--hf-overrides` from the model's own.
+
+    Cause: such a block replaces the model's, so theta silently becomes 10000, and no hook runs
+    between parsing the option and applying it.
+    Can go when vLLM merges the two.
+    """
+    from vllm.config import ModelConfig
+
+    def post_init(original: Callable, config: Any, *args: Any, **kwargs: Any) -> None:
+        typed = config.hf_overrides
+        if typed:
+            from vllm_hwplugin import hf_overrides
+
+            if hf_overrides.touches_rope(typed):
+                config.hf_overrides = hf_overrides.as_function(typed, config._apply_dict_overrides)
+        original(config, *args, **kwargs)
+        config.hf_overrides = typed
+
+    _wrap_method(ModelConfig, "__post_init__", post_init)
+
+
+def accept_gguf_files() -> None:
+    """Serve a model whose name is a GGUF file with our loader.
+
+    Cause: vLLM has registries for loaders and quantisation, but none that picks them by a file
+    name. vllm-gguf-plugin wraps `create_model_config`; wrapping its caller too puts us first,
+    whichever plugin loads first.
+    Can go when a platform may amend the engine's arguments.
+    """
+    from vllm.engine.arg_utils import EngineArgs
+
+    from vllm_hwplugin import gguf_serving
+
+    def create(original: Callable, engine_args: Any, *args: Any, **kwargs: Any) -> Any:
+        gguf_serving.redirect(engine_args)
+        return original(engine_args, *args, **kwargs)
+
+    _wrap_method(EngineArgs, "create_engine_config", create)
+    _wrap_method(EngineArgs, "create_model_config", create)
+
+
+# Running vLLM's standalone runner on our platform
+
+
+def supply_host_ops() -> None:
+    """Give the runner, its sampler and the MoE routers the operations that they call.
+
+    Cause: they are C++ or Triton kernels that only some builds of vLLM have, and a platform
+    cannot supply its own.
+    Can go when vLLM has torch versions of them.
+    """
+    from vllm import _cpu_ops, _custom_ops
+    from vllm.v1.worker.cpu import sampler
+
+    from vllm_hwplugin.serving import batch_ops, moe, sampling_ops
+
+    for op in (*batch_ops.HOST_OPS, *sampling_ops.HOST_OPS):
+        setattr(_cpu_ops, f"{op.__name__}_cpu", op)
+    sampler.apply_top_k_top_p = sampling_ops.keep_top_k_top_p
+    _custom_ops.topk_softmax = functools.partial(moe.choose_experts, "softmax")
+    _custom_ops.topk_sigmoid = functools.partial(moe.choose_experts, "sigmoid")
+
+
+def allocate_kv_cache_with(allocate: Callable[[int], Any]) -> None:
+    """Take the KV cache's bytes from `allocate(size)`.
+
+    Cause: the runner has one device, for its own tables and the cache alike.
+    Can go when it takes an allocator.
+    """
+    from vllm.v1.worker import utils
+
+    utils._allocate_kv_cache_buffer = lambda size, host: allocate(size)

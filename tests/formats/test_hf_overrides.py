@@ -4,7 +4,7 @@ import pytest
 from vllm.config import ModelConfig
 
 from tests.formats.samples import LLAMA3_SCALING, MODELS, config, write_json
-from vllm_hwplugin import hf_overrides, patches_config
+from vllm_hwplugin import hf_overrides, patches
 from vllm_hwplugin.errors import BadInput
 from vllm_hwplugin.formats.hf import build_config
 
@@ -15,8 +15,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 
 @pytest.fixture(scope="module")
 def model_config(tmp_path_factory):
-    patches_config.apply()
-    patches_config.apply()
+    patches.complete_rope_overrides()
+    patches.complete_rope_overrides()
     folder = write_json(tmp_path_factory.mktemp("model") / "config.json", MISTRAL).parent
     with pytest.MonkeyPatch.context() as patch:  # vLLM starts a process to inspect a model class.
         patch.setattr("vllm.model_executor.models.registry._run_in_subprocess", lambda run: run())

@@ -14,8 +14,8 @@ from vllm.v1.worker.cpu.input_batch import InputBatch
 from vllm.v1.worker.cpu.sampler import SamplerOutput
 from vllm.v1.worker.cpu.standalone_model_runner import StandaloneCPUModelRunner
 
-from vllm_hwplugin import patches_serving, rope
-from vllm_hwplugin.serving import moe
+from vllm_hwplugin import patches, rope
+from vllm_hwplugin.serving import memory, moe
 from vllm_hwplugin.serving.boundary import HOST, DeviceEncoder, DeviceModel
 from vllm_hwplugin.serving.buckets import buckets_for
 
@@ -24,8 +24,8 @@ class Runner(StandaloneCPUModelRunner):
     model: Any  # a DeviceModel, once loaded
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
-        patches_serving.supply_host_ops()
-        patches_serving.allocate_kv_cache_on(device)
+        patches.supply_host_ops()
+        patches.allocate_kv_cache_with(lambda size: memory.zeroed_bytes(size, device))
         moe.register()
         super().__init__(vllm_config, HOST)
         self.model_device = device
@@ -56,6 +56,11 @@ class Runner(StandaloneCPUModelRunner):
         if not self.is_first_pp_rank:
             # The runner would copy the previous stage's tensors into these host buffers.
             self.intermediate_tensors = IntermediateTensors({})
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        super().update_max_model_len(max_model_len)
+        self.model_config.max_model_len = max_model_len
+        self.buckets = buckets_for(self.vllm_config)
 
     def get_model(self) -> torch.nn.Module:
         return self.model.model

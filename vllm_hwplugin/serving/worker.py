@@ -126,7 +126,6 @@ class Worker(WorkerBase):
         return self.model_runner.get_kv_cache_layer_configs()
 
     def update_max_model_len(self, max_model_len: int) -> None:
-        self.model_config.max_model_len = max_model_len
         self.model_runner.update_max_model_len(max_model_len)
 
     def reset_encoder_cache(self) -> None:
