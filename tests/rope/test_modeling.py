@@ -189,9 +189,25 @@ def test_dynamic_ntk_does_not_depend_on_the_rest_of_the_batch(build, model_type)
     positions, x = torch.tensor([[5, 31, 32, 63]]), torch.zeros(1)
     alone = [torch.stack(rebuilt(model.rotary_emb)(x, each)) for each in positions.split(1, dim=1)]
 
-    assert fix_dynamic_bases(model) == []
+    fix_dynamic_bases(model, max_model_len=64)
     with simulator.record() as log:
         together = model.rotary_emb.to("hpu")(x.to("hpu"), positions.to("hpu"))
 
     assert log.syncs == 0
     torch.testing.assert_close(torch.stack(together).cpu(), torch.cat(alone, 2), rtol=0, atol=2e-5)
+
+
+def test_dynamic_ntk_by_layer_type_is_refused_past_the_trained_length(build):
+    if not hasattr(transformers.PretrainedConfig, "standardize_rope_params"):
+        pytest.skip("this Transformers has no settings by layer type")
+    dynamic = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    kinds = ["sliding_attention", "full_attention"]
+    model = build(
+        "gemma3_text",
+        max_position_embeddings=32,
+        layer_types=kinds,
+        rope_parameters={kind: dict(dynamic) for kind in kinds},
+    )
+    fix_dynamic_bases(model, max_model_len=32)
+    with pytest.raises(ValueError, match="--max-model-len 32"):
+        fix_dynamic_bases(model, max_model_len=64)

@@ -15,18 +15,29 @@ from vllm_hwplugin import patches
 from vllm_hwplugin.rope.modeling_probe import MEANINGS, Meaning, rebuilt
 
 
-def fix_dynamic_bases(model: nn.Module) -> list[str]:
-    """Returns the paths of the dynamic rotary modules that we could not reproduce."""
-    dynamic = (each for each in model.named_modules() if _is_dynamic(each[1]))
-    with torch.device("cpu"):
-        return [path for path, rotary in dynamic if not _fix(rotary)]
+def fix_dynamic_bases(model: nn.Module, max_model_len: int) -> None:
+    """A module that we cannot reproduce may serve only its trained length, where it has one base."""
+    for path, rotary in model.named_modules():
+        if not _is_dynamic(rotary):
+            continue
+        with torch.device("cpu"):
+            is_fixed = _fix(rotary)
+        trained = getattr(rotary, "original_max_seq_len", max_model_len)
+        if not is_fixed and max_model_len > trained:
+            raise ValueError(
+                f"{path} uses dynamic NTK in a form whose angles, past {trained} tokens, would "
+                f"depend on the other requests of a batch. Set --max-model-len {trained}."
+            )
 
 
 def _is_dynamic(module: nn.Module) -> bool:
-    return getattr(module, "rope_type", None) == "dynamic" and hasattr(module, "inv_freq")
+    rope_type = getattr(module, "rope_type", None)
+    return "dynamic" in (rope_type.values() if isinstance(rope_type, dict) else [rope_type])
 
 
 def _fix(rotary: Any) -> bool:
+    if not hasattr(rotary, "inv_freq"):  # it has frequencies for each type of layer
+        return False
     for meaning in (meaning for meaning in MEANINGS if meaning.rows == "twice"):
         if (copy := rebuilt(rotary)) and _agrees(copy, meaning):
             patches.replace_rotary_forward(rotary, partial(_rows, rotary, meaning))

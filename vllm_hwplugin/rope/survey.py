@@ -74,9 +74,8 @@ def attach(
         choices = [_checked(Rope(spec), device, dtype, dtype, True) for spec in routed.specs]
         reports += dict.fromkeys(_with_choice(report, choice) for choice in choices)
 
-    for path in () if switched_off else fix_dynamic_bases(model):
-        reason = "its base follows the longest request of each batch"
-        reports.append(RopeReport(path, "dynamic", "transformers", None, fallback=reason))
+    if not switched_off:
+        fix_dynamic_bases(model, vllm_config.model_config.max_model_len)
 
     for report in reports:
         logger.info("RoPE %s", report)
