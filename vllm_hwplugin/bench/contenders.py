@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vllm_hwplugin.bench.workload import Workload, takes_positions
+from vllm_hwplugin.bench.workload import Workload, rotated_width, takes_positions
 from vllm_hwplugin.parity import layers
 from vllm_hwplugin.parity.cases import Case
 
@@ -63,8 +63,9 @@ def limits(workload: Workload) -> dict[str, Call]:
     packed = query.new_zeros(workload.rotated_bytes // 4, dtype=torch.int32)
     calls: dict[str, Call] = {PASS: packed.neg_, COPY: lambda: (query.clone(), key.clone())}
     if query.is_cpu and case.head_size % 2 == 0:
-        start = -case.rotary_dim if case.variant == "deepseek-v4" else 0
-        views = [x.narrow(-1, start, case.rotary_dim).view(torch.int32) for x in (query, key)]
+        width = rotated_width(case)
+        start = -width if case.variant == "deepseek-v4" else 0
+        views = [x.narrow(-1, start, width).view(torch.int32) for x in (query, key)]
         # Flipping sign bits leaves ordinary numbers for the others to rotate.
         calls[PASS_ON_VIEWS] = lambda: [x.bitwise_xor_(-(2**31)) for x in views]
     return calls

@@ -8,7 +8,7 @@ import torch
 from hwplugin_ops.rope import call_counts
 from vllm_hwplugin.bench import contenders, timing
 from vllm_hwplugin.bench.cpp_peer import CppPeer
-from vllm_hwplugin.bench.workload import Workload, token_counts
+from vllm_hwplugin.bench.workload import Workload, rotated_width, token_counts
 from vllm_hwplugin.errors import one_line
 from vllm_hwplugin.parity.cases import Case
 
@@ -58,7 +58,7 @@ def _row(
         "pairing": "NeoX" if case.neox else "GPT-J",
         "heads": case.heads,
         "head_size": case.head_size,
-        "rotary_dim": case.rotary_dim,
+        "rotary_dim": rotated_width(case),
         "tokens": len(workload.query),
         "backends": list(call_counts - calls_before),
         "faults": faults,

@@ -42,6 +42,7 @@ def comparisons(rows: Sequence[Row]) -> Iterator[dict[str, Any]]:
         "stock compiled, when ours is too": (rows, names.OURS_COMPILED, [names.STOCK_COMPILED]),
         "the Gaudi algorithm": (rows, names.OURS, [names.GAUDI]),
         "the pass, from 4096 tokens": (from_4096, names.OURS, [names.PASS]),
+        "the pass on views, from 4096 tokens": (from_4096, names.OURS, [names.PASS_ON_VIEWS]),
     }
     for against, (group, ours, peers) in groups.items():
         ratios = [(ratio, row) for row in group if (ratio := speed_up(row, ours, peers))]

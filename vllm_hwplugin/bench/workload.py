@@ -57,6 +57,11 @@ def token_counts(case: Case, wanted: Sequence[int], dtype: torch.dtype) -> list[
     return sorted({tokens for tokens in wanted if tokens * token_bytes <= MOST_BYTES})
 
 
+def rotated_width(case: Case) -> int:
+    """Llama 4's vision settings give the width for one of an image's two axes."""
+    return case.rotary_dim * (2 if case.variant == "llama4-vision" else 1)
+
+
 def takes_positions(case: Case) -> bool:
     return case.variant not in ("transformers", "apply-rotary", "llama4-vision")
 
@@ -102,7 +107,9 @@ class Workload:
 
     @property
     def rotated_bytes(self) -> int:
-        return len(self.query) * sum(self.case.heads) * self.case.rotary_dim * self.query.itemsize
+        return (
+            len(self.query) * sum(self.case.heads) * rotated_width(self.case) * self.query.itemsize
+        )
 
     def arguments(self) -> tuple[Tensor, ...]:
         """What the case's models pass to their layer, or to Transformers' function."""

@@ -68,6 +68,8 @@ class PositionRope(Override):
                 trailing=self.trailing,
                 axes=self.frequency_axes(),
                 signed_positions=self.signed_positions,
+                # Gemma 4's table is as wide as the head, and padded with the angle 0.
+                turning_pairs=getattr(self, "rope_angles", None),
             )
         )
         # `attach` clears this if the kernel looks up its own rows, which then costs nothing.

@@ -79,6 +79,7 @@ def _probe(request: Request) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         angles = 6 * torch.rand(
             rows, spec.rotary_dim // 2, generator=generator, dtype=torch.float32
         )
+        angles[:, spec.turning_pairs or spec.rotary_dim :] = 0
         table = torch.cat((angles.cos(), angles.sin()), dim=1).to(request.table_dtype)
         lowest = 1 - rows if spec.signed_positions else 0
         positions = torch.randint(lowest, rows, (spec.num_axes, PROBE_TOKENS), generator=generator)

@@ -24,6 +24,8 @@ class RopeSpec:
     axes: tuple[int, ...] | None = None
     # True: position -p rotates backwards by p. False: a negative position is padding.
     signed_positions: bool = False
+    # Gemma 4: all later pairs have the angle 0 in every row, so a kernel may skip them.
+    turning_pairs: int | None = None
 
     def __post_init__(self) -> None:
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_size:

@@ -127,6 +127,16 @@ def test_batched_positions_with_padding_and_a_single_key_head(target, dtype):
         assert_rounded_once(result, exact, x)
 
 
+@pytest.mark.parametrize("turning", [3, 24, 32])
+def test_pairs_that_never_turn(target, turning):
+    spec, table, x = RopeSpec(128, 128, turning_pairs=turning), make_table(128), random(5, 2, 128)
+    table[:, turning:64], table[:, 64 + turning :] = 1, 0
+    positions, table, query = target.put(make_positions(spec, 5), table, x)
+    for apply in (target.rope(spec).apply, target.rope(spec).apply_):
+        result, _ = apply(positions, table, query, None)
+        assert_rounded_once(result, oracle(spec, positions, table, x), x)
+
+
 def test_a_slice_of_a_table(target):
     x = random(5, 2, 64)
     positions, table, query, key = target.put(torch.arange(5), make_table(64), x, x)

@@ -31,6 +31,8 @@ from hwplugin_ops.rope.backends.strided import ONE_SEQUENCE, Walk
 
 class Settings(NamedTuple):
     half: int
+    # The pairs to visit: all of them, or at least a block.
+    pairs: int
     first_channel: int
     # The channels that an out-of-place call copies.
     copied_from: int
@@ -68,14 +70,14 @@ def rotate(
 ) -> None:
     """`fields` holds a Settings, then the query's Walk and the key's."""
     f: Any = fields
-    s = Settings(f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], f[8], f[9], f[10], f[11])
-    query_walk, key_walk = _read_walk(f + 12), _read_walk(f + 20)
+    s = Settings(f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], f[8], f[9], f[10], f[11], f[12])
+    query_walk, key_walk = _read_walk(f + 13), _read_walk(f + 21)
     first, last = share(tokens, thread, threads)
     for token in range(first, last):
         q, q_out = _start_token(query, query_out, token, query_walk, s)
         k, k_out = _start_token(key, key_out, token, key_walk, s)
-        for start in range((s.half - 1) // lanes * lanes, -1, -lanes):
-            pair = min(start, s.half - lanes)
+        for start in range((s.pairs - 1) // lanes * lanes, -1, -lanes):
+            pair = min(start, s.pairs - lanes)
             cos_a = sin_a = cos_b = sin_b = splat(0.0, lanes)
             for axis in range(s.num_axes):
                 if s.position_words:
@@ -105,8 +107,8 @@ def rotate(
             factors = cos_a, sin_a, cos_b, sin_b
             if pair < start:
                 factors = _idle_below(start - pair, pair_numbers(order, lanes), factors)
-            _turn_heads(q, q_out, query_walk, pair, s.half, factors, order, lanes)
-            _turn_heads(k, k_out, key_walk, pair, s.half, factors, order, lanes)
+            _turn_heads(q, q_out, query_walk, pair, s, factors, order, lanes)
+            _turn_heads(k, k_out, key_walk, pair, s, factors, order, lanes)
 
 
 @helper
@@ -153,21 +155,22 @@ def _idle_below(count: int, numbers: Any, factors: Any) -> Any:
 
 @helper
 def _turn_heads(
-    x: Any, out: Any, walk: Walk, pair: int, half: int, factors: Any, order: int, lanes: int
+    x: Any, out: Any, walk: Walk, pair: int, s: Settings, factors: Any, order: int, lanes: int
 ) -> None:
     cos_a, sin_a, cos_b, sin_b = factors
     # The processor does not foresee this order of reads. So each step fetches as much of the next
     # token, front to back if its heads are packed.
-    if walk.head_stride == 2 * half:
+    if walk.head_stride == 2 * s.pairs:
         ahead, step = x + (walk.token_stride + 2 * pair * walk.heads), 2 * lanes
     else:
-        ahead, step = x + (walk.token_stride + 2 * pair), walk.head_stride
+        skipped = s.half - s.pairs if 2 * pair >= s.pairs else 0
+        ahead, step = x + (walk.token_stride + 2 * pair + skipped), walk.head_stride
     for _ in range(walk.heads):
         for line in range(0, 2 * lanes, per_cache_line(x)):
             prefetch(ahead + line)
         ahead += step
-        a, b = load_members(x, pair, half, order, lanes)
+        a, b = load_members(x, pair, s.half, order, lanes)
         a, b = fma(a, cos_a, -(b * sin_a)), fma(b, cos_b, a * sin_b)
-        store_members(out, pair, half, order, a, b)
+        store_members(out, pair, s.half, order, a, b)
         x += walk.head_stride
         out += walk.out_head_stride

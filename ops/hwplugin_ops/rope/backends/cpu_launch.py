@@ -49,6 +49,7 @@ def bind(call: Call, layout: Layout, first: Tensor, second: Tensor, query: Tenso
     spec, tokens, rows_given = call.spec, call.tokens, call.form.rows_given
     half, in_place = spec.rotary_dim // 2, call.form.in_place
     lanes = min(WIDEST_BLOCK, 1 << (half.bit_length() - 1))
+    pairs = min(half, max(lanes, spec.turning_pairs or half)) if in_place else half
     halves = HALVES_SPLIT if query.dtype == torch.bfloat16 and lanes > 1 else HALVES
     launch = rotate.specialize(
         *(torch.int64, torch.int64, torch.float32, torch.int32),
@@ -57,10 +58,10 @@ def bind(call: Call, layout: Layout, first: Tensor, second: Tensor, query: Tenso
         halves if spec.is_neox_style else NEIGHBOURS,
         lanes,
     )
-    settings = _address_of("q", _settings(call, layout, first))
+    settings = _address_of("q", _settings(call, layout, first, pairs))
     axes = _address_of("f", spec.axes or ())
     rows, axis_stride = layout.rows, layout.axis_stride
-    work = tokens * (layout.query.heads + layout.key.heads) * spec.rotary_dim
+    work = tokens * (layout.query.heads + layout.key.heads) * 2 * pairs
     is_small = work < 2 * GRAIN
     allocate = _on_huge_pages if query.nbytes >= HUGE_PAGES_FROM else torch.empty_like
     sin_offset = half * second.itemsize
@@ -97,10 +98,11 @@ def _on_huge_pages(x: Tensor) -> Tensor:
     return result
 
 
-def _settings(call: Call, layout: Layout, positions: Tensor) -> tuple[int, ...]:
+def _settings(call: Call, layout: Layout, positions: Tensor, pairs: int) -> tuple[int, ...]:
     spec = call.spec
     settings = Settings(
         half=spec.rotary_dim // 2,
+        pairs=pairs,
         first_channel=spec.first_channel,
         copied_from=spec.first_other_channel,
         copied=0 if call.form.in_place else spec.head_size - spec.rotary_dim,
