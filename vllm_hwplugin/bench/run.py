@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from vllm.ir import enable_torch_wrap
 
 from hwplugin_ops.rope import call_counts
 from vllm_hwplugin.bench import contenders, timing
@@ -29,7 +30,8 @@ def rows_of(
     entrants = contenders.Contenders(case, dtype, device, compiled)
     for count in token_counts(case, tokens, dtype):
         progress(f"{case.name}, {count} tokens")
-        with torch.inference_mode():
+        # Wrapped, stock's native path is an operator that only vLLM's own compiler can open.
+        with torch.inference_mode(), enable_torch_wrap(False):
             row = _row(entrants, Workload.make(case, count, dtype, device), device, peer)
         yield row
 
