@@ -24,6 +24,7 @@ def register_overrides() -> None:
     choice = _choose()
     if choice.owner == "hwplugin":
         patches.accept_gguf_files()
+        patches.fail_when_the_engine_dies()
     else:
         patches.accept_device_flag()
     if choice.overrides_rope:

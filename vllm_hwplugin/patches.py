@@ -192,7 +192,25 @@ def accept_gguf_files() -> None:
     _wrap_method(EngineArgs, "create_model_config", create)
 
 
-# Running vLLM's standalone runner on our platform
+# Serving on our platform
+
+
+def fail_when_the_engine_dies() -> None:
+    """Make the API server's exit status 1 when its engine has died.
+
+    Cause: it then shuts down in good order, with status 0, and no supervisor restarts it.
+    Can go when vLLM reports it.
+    """
+
+    async def serve(serve_http: Callable, app: Any, *args: Any, **kwargs: Any) -> Any:
+        shutdown = await serve_http(app, *args, **kwargs)
+        if not app.state.draining and getattr(app.state.engine_client, "errored", False):
+            await shutdown
+            sys.exit("vllm-hwplugin: the engine has died; the log above has the cause")
+        return shutdown
+
+    if launcher := sys.modules.get("vllm.entrypoints.launchers.launcher"):  # not in workers
+        _wrap(launcher.serve_http, serve)
 
 
 def supply_host_ops() -> None:

@@ -16,7 +16,7 @@ from vllm_hwplugin.rope.modeling_probe import MEANINGS, Meaning, rebuilt
 
 
 def fix_dynamic_bases(model: nn.Module, max_model_len: int) -> None:
-    """A module that we cannot reproduce may serve only its trained length, where it has one base."""
+    """One that we cannot reproduce may serve only its trained length, where it has one base."""
     for path, rotary in model.named_modules():
         if not _is_dynamic(rotary):
             continue

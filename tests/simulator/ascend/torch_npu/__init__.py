@@ -17,6 +17,10 @@ def _set_device(card):
         raise RuntimeError(f"Invalid device: {card}")
 
 
+def npu_fusion_attention(*args, **kwargs):
+    raise NotImplementedError("Transformers imports this name, but nothing here may call it")
+
+
 npu = runtime.make_runtime("npu", "Ascend 910B")
 npu.set_device = _set_device
 npu.get_soc_version = lambda: int(os.environ.get("SIMULATED_SOC_VERSION", A2))
