@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from hwplugin_ops.rope import Rope
+from tests import simulator
 from vllm_hwplugin.bench import contenders, summary, timing, workload
 from vllm_hwplugin.parity.cases import CASES
 
@@ -32,6 +33,14 @@ def test_every_kind_of_call_is_checked_timed_written_and_drawn(run_command, tmp_
     for row in result.report["rows"]:
         assert not row["faults"] and {"ours", "stock", "pass"} <= set(row["timings"])
     assert "vision tower" in plot.read_text()
+
+
+@pytest.mark.parametrize("device", ["hpu", "npu"])
+def test_a_simulated_device_is_named_as_such(run_command, device):
+    simulator.load(device)
+    report = run_command("bench", *SMALL, "--device", device, "--json").report
+    assert report["backends"] == [device] and not report["rows"][0]["faults"]
+    assert "simulated" in report["device_name"].lower()
 
 
 def test_a_wrong_peer_is_named_and_not_timed(run_command, monkeypatch):

@@ -78,7 +78,7 @@ class Workload:
     def make(cls, case: Case, tokens: int, dtype: torch.dtype, device: str) -> "Workload":
         def projection(*shape: int) -> Tensor:
             some = torch.randn(64, *shape, generator=torch.Generator().manual_seed(0)).to(dtype)
-            return some.to(device)[torch.arange(tokens, device=device) % 64]
+            return some[torch.arange(tokens) % 64].to(device)
 
         (query_heads, key_heads), size = case.heads, case.head_size
         if case.variant == "deepseek":
