@@ -213,6 +213,18 @@ def fail_when_the_engine_dies() -> None:
         _wrap(launcher.serve_http, serve)
 
 
+def leave_allocator_caches_alone() -> None:
+    """Make torch's calls that empty an allocator's cache do nothing.
+
+    Cause: vLLM makes them while it loads a model and as it exits. They raise on Gaudi, and
+    Ascend does not document them.
+    Can go when both vendors implement them.
+    """
+    import torch
+
+    torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None
+
+
 def supply_host_ops() -> None:
     """Give the runner, its sampler and the MoE routers the operations that they call.
 

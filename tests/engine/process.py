@@ -39,11 +39,13 @@ def _start(model, options):
     from vllm import LLM
     from vllm.distributed import cleanup_dist_env_and_memory
     from vllm.model_executor.models import registry
+    from vllm.plugins import load_general_plugins
 
     registry._run_in_subprocess = lambda inspect: inspect()  # ten seconds for each architecture
     if _llm is not None:
         _llm.llm_engine.engine_core.shutdown()
         _llm = None
+    load_general_plugins()
     cleanup_dist_env_and_memory()
     torch._dynamo.reset()
     try:

@@ -172,3 +172,11 @@ def test_int8_kv_cache(device, checkpoint, family):
     ours, exact = prompt_logprobs(engine, model, prompt)
     assert np.exp(np.mean(exact) - np.mean(ours)) == pytest.approx(1, abs=0.01)  # perplexities
     assert LOGPROB_TOLERANCE / 10 < np.median(np.abs(ours - exact)) < 0.05  # rounded, but close
+
+
+@pytest.mark.parametrize("family", ["llama3", "gpt_oss"])
+def test_bfloat16(device, checkpoint, family):
+    engine = Engine(device, checkpoint(family), dtype="bfloat16")
+    ours, exact = prompt_logprobs(engine, checkpoint(family), *prompts_of(200))
+    assert np.median(np.abs(ours - exact)) < 0.1  # a wrong rotation gives ten times that
+    assert set(engine.rope_calls()) == {device}

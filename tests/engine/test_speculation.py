@@ -1,5 +1,7 @@
 """N-gram speculation changes how many steps an answer takes, and nothing else."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 from vllm import SamplingParams
@@ -53,14 +55,17 @@ def test_at_the_length_limit(engine, model, length):
     assert tokens == expected_among_few(model, prompts, 256 - length)
 
 
-def test_a_cached_prompt_joins_decoding_requests(engine, model):
-    """The scheduler may pad such a request's one new token with drafts of -1."""
-    (cached,) = prompts_of(33, seed=2)
-    prompts = [FEW * 3, FEW * 4, FEW * 5, cached, cached, cached, cached]
-    steps = [30, 30, 30, 3, 6, 9, 12]
-    tokens = engine.tokens(prompts, [greedy(count, allowed_token_ids=FEW) for count in steps])
-    expected = expected_among_few(model, prompts, 30)
-    assert tokens == [answer[:count] for answer, count in zip(expected, steps, strict=True)]
+def generate_with_padded_drafts(llm, params):
+    with patch("vllm_hwplugin.serving.speculation.propose", lambda *given: [-1] * given[-1]):
+        return llm.generate({"prompt_token_ids": FEW}, params)[0].outputs[0].token_ids
+
+
+def test_a_draft_padded_with_minus_one_is_rejected(engine):
+    """It runs as token 0, and must not stand even where token 0 is what comes next."""
+    accepted, drafted = engine.metric(ACCEPTED), engine.metric(DRAFTED)
+    assert engine.call(generate_with_padded_drafts, greedy(8, allowed_token_ids=[0])) == [0] * 8
+    assert engine.metric(DRAFTED) > drafted
+    assert engine.metric(ACCEPTED) == accepted
 
 
 def test_samples_keep_their_distribution(engine, model):

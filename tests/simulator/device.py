@@ -32,6 +32,8 @@ READS_VALUES = {
 # These have no CPU kernel of their own, and their generic one does not know our device.
 ALSO_REPLACED = {"aten::copy_", "aten::convolution", "aten::arange", "aten::linspace", "aten::eye"}
 
+TENSORS_ONLY = ("bitwise", "copy_", "fmod", "remainder")
+
 
 @dataclass
 class Log:
@@ -146,7 +148,7 @@ def _run(name, device, function, is_view, /, *args, **kwargs):
 
 
 def _accepting_numbers(op):
-    """The dispatcher hands Python kernels a number for a wrapped scalar; few ops take it back."""
+    """The dispatcher hands Python kernels a number for a wrapped scalar, which some ops refuse."""
 
     def call(*args, **kwargs):
         args = [
@@ -175,7 +177,7 @@ def install(device_type, runtime):
             continue
         if has_kernel(qualified, "CPU") or name in ALSO_REPLACED:
             op = getattr(getattr(aten, name.removeprefix("aten::")), overload or "default")
-            function = _accepting_numbers(op) if "bitwise" in name or "copy_" in name else op
+            function = _accepting_numbers(op) if any(x in name for x in TENSORS_ONLY) else op
             kernel = functools.partial(_run, name, device, function, op.is_view)
             library.impl(op, kernel, DISPATCH_KEYS[device_type])
 

@@ -77,7 +77,7 @@ class DeviceEncoder(EncoderRunner):
     """Embeds images and tokens on the device. Which tokens are images stays on the host."""
 
     def __init__(self, stock: EncoderRunner, model: DeviceModel) -> None:
-        vars(self).update(vars(stock))
+        self.__dict__.update(vars(stock))
         self.boundary = model
         self.inputs_embeds = stock.inputs_embeds.to(model.device)
 

@@ -1,7 +1,7 @@
 """Mixture of experts, for which vLLM has no kernel on a platform of a plugin."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ def _activation(layer: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     return gated
 
 
-def _products(layer: Any, name: str) -> list[Callable[[torch.Tensor], torch.Tensor]]:
+def _products(layer: Any, name: str) -> Sequence[Callable[[torch.Tensor], torch.Tensor]]:
     """One function for each expert, which multiplies by its matrix `name`."""
     matrices = getattr(layer, f"{name}_weight")
     biases = getattr(layer, f"{name}_bias", None)

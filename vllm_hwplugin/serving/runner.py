@@ -22,6 +22,7 @@ from vllm_hwplugin.serving.buckets import buckets_for
 
 class Runner(StandaloneCPUModelRunner):
     model: Any  # a DeviceModel, once loaded
+    execute_model_state: Any
 
     def __init__(self, vllm_config: VllmConfig, device: torch.device) -> None:
         patches.supply_host_ops()

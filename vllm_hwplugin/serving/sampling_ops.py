@@ -25,9 +25,8 @@ def gumbel_sample(
         if not len(candidates):
             continue
         # In float32, one draw in eight million is 0, and that token would win whatever its score.
-        noise = np.random.default_rng([seed, int(positions[row])]).standard_exponential(
-            scores.shape[1]
-        )
+        generator = np.random.default_rng([seed, int(positions[row])])
+        noise = generator.standard_exponential(size=int(scores.shape[1]))
         temperature = float(temperatures[rows[row]]) if apply_temperature else 1.0
         noisy = scores[row, candidates] / temperature - np.log(noise[candidates])
         sampled[row] = candidates[noisy.argmax()]

@@ -43,7 +43,7 @@ class SpeculatingRunner(Runner):
     def take_draft_token_ids(self) -> DraftTokenIds:
         settings, states = self.vllm_config.speculative_config, self.req_states
         request_ids = [name for name in self.step_requests if name in states.req_id_to_index]
-        drafts = []
+        drafts: list[list[int]] = []
         for request in map(states.req_id_to_index.get, request_ids):
             length = int(states.total_len[request])
             room = min(self.max_model_len, states.max_seq_len[request]) - length - 1

@@ -2,6 +2,8 @@
 
 import os
 
+import torch
+
 from tests.simulator import device, runtime
 
 __version__ = "0+simulator"
@@ -13,6 +15,12 @@ def _set_device(index):
     os.environ.setdefault("HLS_MODULE_ID", str(index))
 
 
+def _empty_cache():
+    if hpu.initialised_in:
+        raise RuntimeError("Allocator for hpu is not a DeviceAllocator")
+
+
+torch.accelerator.empty_cache = _empty_cache
 hpu = runtime.make_runtime("hpu", "Gaudi")
 hpu.set_device = _set_device
 device.install("hpu", hpu)
