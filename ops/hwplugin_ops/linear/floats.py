@@ -7,18 +7,15 @@ from ..native import (
     Pointer,
     fma,
     helper,
+    load,
     load_first,
     prefetch,
     share,
     splat,
     store,
 )
-from ..native.tile import PANEL, add_outer, add_tile, load_unordered, store_tile, zero_tile
+from ..native.tile import PANEL, add_outer, add_tile, load_unordered, zero_tile
 from .panels import product_kernel
-
-_AHEAD = 64 * PANEL
-# Summing in runs keeps the rounding error of long rows as small as that of a BLAS.
-_RUN = 1024
 
 
 def row_size(in_features: int) -> int:
@@ -27,20 +24,16 @@ def row_size(in_features: int) -> int:
 
 
 @helper
-def _one_row(x: Pointer, weights: Pointer, depth: int, sums: Pointer) -> None:
-    # Four sums, since one would wait for its own last addition.
-    a = b = c = d = splat(0.0, PANEL)
-    for quad in range(depth // 4):
-        at, w = x + 4 * quad, weights + 4 * quad * PANEL
-        prefetch(w + _AHEAD)
-        prefetch(w + _AHEAD + 2 * PANEL)
-        a = fma(load_unordered(w, PANEL), at[0], a)
-        b = fma(load_unordered(w + PANEL, PANEL), at[1], b)
-        c = fma(load_unordered(w + 2 * PANEL, PANEL), at[2], c)
-        d = fma(load_unordered(w + 3 * PANEL, PANEL), at[3], d)
-    for k in range(depth // 4 * 4, depth):
-        a = fma(load_unordered(weights + k * PANEL, PANEL), x[k], a)
-    store(sums, (a + b) + (c + d))
+def _one_row(x: Pointer, weights: Pointer, count: int, sums: Pointer) -> None:
+    # Two sums, since one would wait for its own last addition.
+    even = odd = splat(0.0, PANEL)
+    for pair in range(count // 2):
+        w = weights + 2 * pair * PANEL
+        even = fma(load_unordered(w, PANEL), x[2 * pair], even)
+        odd = fma(load_unordered(w + PANEL, PANEL), x[2 * pair + 1], odd)
+    if count % 2:
+        even = fma(load_unordered(weights + (count - 1) * PANEL, PANEL), x[count - 1], even)
+    store(sums, load(sums, PANEL) + (even + odd))
 
 
 @helper
@@ -48,19 +41,20 @@ def _some_rows(
     x: Pointer,
     stride: int,
     weights: Pointer,
-    depth: int,
+    count: int,
     sums: Pointer,
-    ahead: Pointer,
-    pace: int,
+    done: int,
+    total: int,
     rows: int,
 ) -> None:
-    store_tile(sums, PANEL, zero_tile(rows, PANEL))
-    for start in range(0, depth, _RUN):
-        tile = zero_tile(rows, PANEL)
-        for k in range(start, min(start + _RUN, depth)):
-            prefetch(ahead + k * pace)
-            tile = add_outer(tile, x + k, stride, load_unordered(weights + k * PANEL, PANEL))
-        add_tile(sums, PANEL, tile)
+    # Each pass fetches its share of the next run, so that memory works all the while.
+    ahead = weights + count * PANEL + int(count * PANEL * done / total)
+    pace = int(PANEL * rows / total + 0.99)
+    tile = zero_tile(rows, PANEL)
+    for k in range(count):
+        prefetch(ahead + k * pace)
+        tile = add_outer(tile, x + k, stride, load_unordered(weights + k * PANEL, PANEL))
+    add_tile(sums, PANEL, tile)
 
 
 @helper
@@ -77,25 +71,26 @@ def _multiply(
     weights: Pointer,
     panel: int,
     depth: int,
+    start: int,
+    count: int,
     sums: Pointer,
     bits: int,
 ) -> None:
-    w, row = weights + panel * depth * PANEL, 0
+    w, row = weights + (panel * depth + start) * PANEL, 0
     while row < rows:
-        at, to, left = x + row * stride, sums + row * PANEL, rows - row
-        count = 6 if left >= 6 and left != 8 else 4 if left >= 4 else min(left, 2)
-        # Each pass fetches its share of the next panel, so memory works while we multiply.
-        ahead = w + (_AHEAD if count == rows else depth * PANEL * (rows + row) // rows)
-        pace = (PANEL * count + rows - 1) // rows
-        if count == 6:
-            _some_rows(at, stride, w, depth, to, ahead, pace, 6)
-        elif count == 4:
-            _some_rows(at, stride, w, depth, to, ahead, pace, 4)
-        elif count == 2:
-            _some_rows(at, stride, w, depth, to, ahead, pace, 2)
+        at, to, left = x + row * stride + start, sums + row * PANEL, rows - row
+        if left >= 6 and left != 8:
+            _some_rows(at, stride, w, count, to, row, rows, 6)
+            row += 6
+        elif left >= 4:
+            _some_rows(at, stride, w, count, to, row, rows, 4)
+            row += 4
+        elif left >= 2:
+            _some_rows(at, stride, w, count, to, row, rows, 2)
+            row += 2
         else:
-            _one_row(at, w, depth, to)
-        row += count
+            _one_row(at, w, count, to)
+            row += 1
 
 
 product = product_kernel(_widen, _multiply)

@@ -12,9 +12,12 @@ from ..native.rows import FLOATS, as_rows
 from ..native.tile import PANEL
 from . import floats, quantized
 from .packing import FLOAT_KINDS, QUANTIZED_BITS, PackedWeight
+from .panels import STREAMS
 
 # The tokens that share one pass over the weights: as many as fit the inner caches.
 _GROUP_WORDS, _LEAST_GROUP = 96 << 10, 48
+# Summing in runs also keeps the rounding error of long rows as small as that of a BLAS.
+_LONG_RUN = 1024
 # From here on, bfloat16 instructions repay a temporary copy of the weights in oneDNN's order.
 _HAS_BFLOAT16 = any(map(target.has, ("avx512bf16", "amx-bf16", "bf16")))
 ONEDNN_TOKENS = 64 if _HAS_BFLOAT16 and torch.ops.mkldnn._is_mkldnn_bf16_supported() else math.inf
@@ -34,14 +37,16 @@ def rows(weight: PackedWeight, ids: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @cache
-def _product(kind: str, dtype: torch.dtype) -> tuple[Launch, Callable[[int], int]]:
+def _product(kind: str, dtype: torch.dtype) -> tuple[Launch, Callable[[int], int], int]:
+    """The kernel, the size of its input rows, and the features in a kilobyte of one panel."""
     if dtype not in FLOATS:
         raise ValueError(f"needs float32, float16 or bfloat16 input, got {dtype}")
     if kind in FLOAT_KINDS:
-        choices = (dtype, FLOAT_KINDS[kind], dtype, dtype, torch.float32)
-        return floats.product.specialize(*choices, 8 * choices[1].itemsize), floats.row_size
-    choices = (dtype, torch.int32, dtype, dtype, torch.float32)
-    return quantized.product.specialize(*choices, QUANTIZED_BITS[kind]), quantized.row_size
+        family, stored, bits = floats, FLOAT_KINDS[kind], 8 * FLOAT_KINDS[kind].itemsize
+    else:
+        family, stored, bits = quantized, torch.int32, QUANTIZED_BITS[kind]
+    launch = family.product.specialize(dtype, stored, dtype, dtype, torch.float32, bits)
+    return launch, family.row_size, 8192 // (PANEL * bits)
 
 
 @torch_op(fake=lambda x, data, bias, kind, width, depth: x.new_empty((*x.shape[:-1], width)))
@@ -54,7 +59,7 @@ def packed_linear(
         if bias.shape != (out_features,):
             raise ValueError(f"needs a bias of {out_features}, got shape {list(bias.shape)}")
         bias = bias.to(x.dtype).contiguous()
-    launch, row_size = _product(kind, x.dtype)
+    launch, row_size, kilobyte_run = _product(kind, x.dtype)
     x, tokens, x_stride = as_rows(x)
     out = x.new_empty((*x.shape[:-1], out_features))
     if tokens >= ONEDNN_TOKENS and kind == "BF16" and x.dtype == torch.bfloat16:
@@ -63,6 +68,8 @@ def packed_linear(
         stride = row_size(in_features)
         groups = -(-tokens // max(_GROUP_WORDS // stride, _LEAST_GROUP))
         group = min(tokens, -(-tokens // (12 * groups)) * 12)
+        # Few tokens are bound by memory, which is fastest when streams alternate by the kilobyte.
+        run = _LONG_RUN if tokens > 6 else kilobyte_run * min(tokens, 2)
         threads = threads_for(tokens * in_features * out_features, 1 << 15)
         launch(
             threads,
@@ -70,9 +77,9 @@ def packed_linear(
             data.data_ptr(),
             0 if bias is None else bias.data_ptr(),
             out.data_ptr(),
-            workspace(4 * threads * group * (stride + PANEL)),
+            workspace(4 * threads * group * (stride + STREAMS * PANEL)),
             bias is not None,
-            *(tokens, x_stride, in_features, out_features, group, stride),
+            *(tokens, x_stride, in_features, out_features, group, stride, run),
         )
     return out
 

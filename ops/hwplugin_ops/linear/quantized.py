@@ -27,8 +27,8 @@ from ..native.tile import (
     PANEL,
     add_integer_outer,
     add_scaled,
+    add_tile,
     integer_tile,
-    store_tile,
     zero_tile,
 )
 from .packing import BLOCK
@@ -37,7 +37,6 @@ from .panels import product_kernel
 # The words of a block of inputs: 16 pairs of int16, the sums' starting value, and the scale.
 _START, _SCALE, _INPUT_WORDS = 16, 17, 18
 _SCALE_WORDS = PANEL // 2
-_AHEAD = 512
 
 
 def row_size(in_features: int) -> int:
@@ -68,16 +67,15 @@ def _some_rows(
     for block in range(blocks):
         at, w = x + block * _INPUT_WORDS, weights + block * (_SCALE_WORDS + bits * PANEL)
         counts = integer_tile(as_int32(at) + _START, stride, rows, PANEL)
-        prefetch(w + _AHEAD)
         for word in range(bits):
             place = w + _SCALE_WORDS + word * PANEL
-            prefetch(place + _AHEAD)
+            prefetch(place + blocks * (_SCALE_WORDS + bits * PANEL))
             codes = load(place, PANEL)
             for pair in range(pairs):
                 column = as_int32(at) + word * pairs + pair
                 counts = add_integer_outer(counts, column, stride, codes >> pair * bits & mask)
         tile = add_scaled(tile, counts, at + _SCALE, stride, load(as_float16(w), PANEL))
-    store_tile(sums, PANEL, tile)
+    add_tile(sums, PANEL, tile)
 
 
 @helper
@@ -88,11 +86,13 @@ def _multiply(
     weights: Pointer,
     panel: int,
     depth: int,
+    start: int,
+    count: int,
     sums: Pointer,
     bits: int,
 ) -> None:
-    blocks = depth // BLOCK
-    w = weights + panel * blocks * (_SCALE_WORDS + bits * PANEL)
+    x, blocks = x + start // BLOCK * _INPUT_WORDS, count // BLOCK
+    w = weights + (panel * depth + start) // BLOCK * (_SCALE_WORDS + bits * PANEL)
     for row in range(0, rows - 3, 4):
         _some_rows(x + row * stride, stride, w, blocks, sums + row * PANEL, bits, 4)
     for row in range(rows // 4 * 4, rows):

@@ -107,6 +107,9 @@ def _entry(compiled: Any, name: str) -> Any:
     context, parameters = compiled.target_context, compiled.signature.args
     module = context.create_module(name)
     entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), name)
+    # Or a spilled register may straddle two pages, which halves a loop's speed.
+    entry.attributes.alignstack = 64
+    entry.attributes.add("nounwind")  # llvmlite prints no alignment without a plain attribute
     builder = ir.IRBuilder(entry.append_basic_block())
     values = [
         builder.sext(codec.call(builder, query, I32), I64)
