@@ -151,6 +151,9 @@ class CpuPlatform(HwPlatform):
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         super().check_and_update_config(vllm_config)
+        # For the workers. OpenMP's threads would spin for milliseconds, and whenever the front
+        # end took a core, each kernel would wait that long for the thread that it displaced.
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
         parallel = vllm_config.parallel_config
         if parallel.distributed_executor_backend == "ray":  # for a cluster that vLLM starts
             os.environ.setdefault("RAY_OVERRIDE_RESOURCES", f'{{"GPU": {parallel.world_size}}}')
