@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cache
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -41,6 +42,7 @@ def _product(kind: str, dtype: torch.dtype) -> tuple[Launch, Callable[[int], int
     """The kernel, the size of its input rows, and the features in a kilobyte of one panel."""
     if dtype not in FLOATS:
         raise ValueError(f"needs float32, float16 or bfloat16 input, got {dtype}")
+    family: ModuleType
     if kind in FLOAT_KINDS:
         family, stored, bits = floats, FLOAT_KINDS[kind], 8 * FLOAT_KINDS[kind].itemsize
     else:
