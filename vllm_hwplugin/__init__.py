@@ -25,8 +25,7 @@ def register_overrides() -> None:
     if choice.owner == "hwplugin":
         patches.accept_gguf_files()
         patches.fail_when_the_engine_dies()
-        if choice.device != "cpu":
-            patches.leave_allocator_caches_alone()
+        patches.leave_allocator_caches_alone()
     else:
         patches.accept_device_flag()
     if choice.overrides_rope:

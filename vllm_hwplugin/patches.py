@@ -216,8 +216,8 @@ def fail_when_the_engine_dies() -> None:
 def leave_allocator_caches_alone() -> None:
     """Make torch's calls that empty an allocator's cache do nothing.
 
-    Cause: vLLM makes them while it loads a model and as it exits. They raise on Gaudi, and
-    Ascend does not document them.
+    Cause: vLLM makes them while it loads a model and as it exits. They raise on Gaudi, even
+    when its CPU serves, and Ascend does not document them.
     Can go when both vendors implement them.
     """
     import torch

@@ -4,13 +4,16 @@ A process has one platform, hence one child for each device. Transformers, the o
 child of its own, where nothing of ours or of vLLM's is ever loaded.
 """
 
-import functools
 import gc
 import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 
+SIMULATOR = Path(__file__).parents[1] / "simulator"
+_children = {}
 _llm = None  # in a child: its engine
 
 
@@ -18,19 +21,27 @@ def _become(device):
     os.environ.update(HWPLUGIN_DEVICE=device, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     gc.collect = lambda *generation: 0  # vLLM's full collections take half of a tiny engine's start
     os.environ["SIMULATED_MEMORY"] = str(1 << 26)
+    # The parent's path has whichever stand-ins earlier tests loaded.
+    sys.path[:] = [folder for folder in sys.path if Path(folder).parent != SIMULATOR]
     if device in ("hpu", "npu"):
         from tests.simulator import STAND_INS
 
         sys.path.append(str(STAND_INS[device][0]))
 
 
-@functools.cache
-def _child(device):
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _become, (device,))
+def _in_child(device, function, *args, **kwargs):
+    if device not in _children:
+        spawn = multiprocessing.get_context("spawn")
+        _children[device] = ProcessPoolExecutor(1, spawn, _become, (device,))
+    try:
+        return _children[device].submit(function, *args, **kwargs).result()
+    except BrokenProcessPool:  # a crash fails one test, not all that follow
+        del _children[device]
+        raise
 
 
 def in_oracle(function, *args, **kwargs):
-    return _child("oracle").submit(function, *args, **kwargs).result()
+    return _in_child("oracle", function, *args, **kwargs)
 
 
 def _start(model, options):
@@ -88,12 +99,12 @@ class Engine:
             **small,
             **options,
         }
-        _child(device).submit(_start, model, options).result()
+        _in_child(device, _start, model, options)
         self.rope_calls()
 
     def call(self, function, *args, **kwargs):
         """`function(llm, ...)`, run in the engine's process."""
-        return _child(self.device).submit(_call, function, args, kwargs).result()
+        return _in_child(self.device, _call, function, args, kwargs)
 
     def generate(self, prompts, params, **options):
         return self.call(_generate, prompts, params, **options)

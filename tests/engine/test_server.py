@@ -7,6 +7,7 @@ import pytest
 
 from benchmarks import load
 from tests.engine.checkpoints import SMOLLM
+from tests.engine.expect import expected_tokens, prompts_of
 from tests.engine.server import VLLM, environment, serve, survivors
 
 pytestmark = pytest.mark.engine
@@ -79,3 +80,13 @@ def test_load(tmp_path, checkpoint):
             body = {"prompt": [5], "max_tokens": 4, **excess}
             assert httpx.post(f"{server.url}/v1/completions", json=body).status_code == 400
         assert httpx.get(f"{server.url}/health").is_success
+
+
+def test_the_cpu_serves_beside_vendor_software(tmp_path, checkpoint):
+    flags = "--device cpu --dtype float32 --max-model-len 64 --enforce-eager"
+    model, (prompt,) = checkpoint("llama3"), prompts_of(5)
+    with serve(tmp_path, model, "npu", flags) as server:
+        request = {"prompt": prompt, "max_tokens": 4, "temperature": 0, "return_token_ids": True}
+        (answer,) = httpx.post(f"{server.url}/v1/completions", json=request).json()["choices"]
+        assert [answer["token_ids"]] == expected_tokens(model, [prompt], 4)
+        assert "vllm-hwplugin: device cpu (" in server.log
