@@ -13,6 +13,7 @@ import typer
 from rich.console import RenderableType
 
 from vllm_hwplugin.cli.common import (
+    DeviceOption,
     JsonOption,
     PlotOption,
     TrustRemoteCodeOption,
@@ -21,7 +22,6 @@ from vllm_hwplugin.cli.common import (
     table,
     working,
 )
-from vllm_hwplugin.devices import DEVICE_VARIABLE, DEVICES
 from vllm_hwplugin.doctor import versions
 from vllm_hwplugin.errors import BadInput, one_line
 
@@ -38,9 +38,7 @@ class Dtype(StrEnum):
 
 
 def bench(
-    device: Annotated[
-        str, typer.Option(envvar=DEVICE_VARIABLE, help=f"One of {', '.join(DEVICES)}.")
-    ] = "auto",
+    device: DeviceOption = "auto",
     model: Annotated[
         str | None, typer.Option(help="Use this model's RoPE and heads: a hub name or a folder.")
     ] = None,
