@@ -3,19 +3,22 @@
 import math
 
 from ..native import (
+    Constant,
     Kernel,
     Pointer,
-    fma,
+    as_bfloat16,
+    as_int32,
     helper,
-    load,
     load_first,
     prefetch,
     share,
-    splat,
     store,
 )
 from ..native.tile import PANEL, add_outer, add_tile, load_unordered, zero_tile
 from .panels import product_kernel
+
+# AVX-512 has twice the registers, and its bfloat16 sums take longer to be ready for the next step.
+_MOST_ROWS = 8 if PANEL == 32 else 6
 
 
 def row_size(in_features: int) -> int:
@@ -23,17 +26,21 @@ def row_size(in_features: int) -> int:
     return -(-in_features // 32) * 32 + 16
 
 
+def paired_row_size(in_features: int) -> int:
+    return row_size(-(-in_features // 2))
+
+
 @helper
 def _one_row(x: Pointer, weights: Pointer, count: int, sums: Pointer) -> None:
     # Two sums, since one would wait for its own last addition.
-    even = odd = splat(0.0, PANEL)
+    even = odd = zero_tile(1, PANEL)
     for pair in range(count // 2):
         w = weights + 2 * pair * PANEL
-        even = fma(load_unordered(w, PANEL), x[2 * pair], even)
-        odd = fma(load_unordered(w + PANEL, PANEL), x[2 * pair + 1], odd)
-    if count % 2:
-        even = fma(load_unordered(weights + (count - 1) * PANEL, PANEL), x[count - 1], even)
-    store(sums, load(sums, PANEL) + (even + odd))
+        even = add_outer(even, x + 2 * pair, 0, load_unordered(w, PANEL))
+        odd = add_outer(odd, x + 2 * pair + 1, 0, load_unordered(w + PANEL, PANEL))
+    for k in range(count // 2 * 2, count):
+        even = add_outer(even, x + k, 0, load_unordered(weights + k * PANEL, PANEL))
+    add_tile(sums, 0, (even[0] + odd[0],))
 
 
 @helper
@@ -58,7 +65,7 @@ def _some_rows(
 
 
 @helper
-def _widen(source: Pointer, depth: int, to: Pointer, bits: int) -> None:
+def _copy_row(source: Pointer, depth: int, to: Pointer, bits: int) -> None:
     for k in range(0, depth, 16):
         store(to + k, load_first(source + k, depth - k, 16))
 
@@ -79,9 +86,9 @@ def _multiply(
     w, row = weights + (panel * depth + start) * PANEL, 0
     while row < rows:
         at, to, left = x + row * stride + start, sums + row * PANEL, rows - row
-        if left >= 6 and left != 8:
-            _some_rows(at, stride, w, count, to, row, rows, 6)
-            row += 6
+        if left >= _MOST_ROWS and left != _MOST_ROWS + 2:
+            _some_rows(at, stride, w, count, to, row, rows, _MOST_ROWS)
+            row += _MOST_ROWS
         elif left >= 4:
             _some_rows(at, stride, w, count, to, row, rows, 4)
             row += 4
@@ -93,7 +100,30 @@ def _multiply(
             row += 1
 
 
-product = product_kernel(_widen, _multiply)
+@helper
+def _copy_pairs(source: Pointer, depth: int, to: Pointer, bits: int) -> None:
+    _copy_row(source, depth, as_bfloat16(to), bits)
+
+
+@helper
+def _multiply_pairs(
+    x: Pointer,
+    stride: int,
+    rows: int,
+    weights: Pointer,
+    panel: int,
+    depth: int,
+    start: int,
+    count: int,
+    sums: Pointer,
+    bits: int,
+) -> None:
+    pairs, first, number = (depth + 1) // 2, start // 2, (count + 1) // 2
+    _multiply(as_int32(x), stride, rows, weights, panel, pairs, first, number, sums, bits)
+
+
+product = product_kernel(_copy_row, _multiply)
+paired_product = product_kernel(_copy_pairs, _multiply_pairs)
 
 
 @Kernel
@@ -103,13 +133,16 @@ def gather(
     ids: Pointer,
     weights: Pointer,
     out: Pointer,
+    together: Constant,
     count: int,
     depth: int,
     out_features: int,
 ) -> None:
     first, last = share(count, thread, threads)
+    steps = (depth + together - 1) // together
     for i in range(first, last):
         row, is_known = ids[i], 0 <= ids[i] < out_features
-        source = weights + row // PANEL * depth * PANEL + row % PANEL
+        source = weights + (row // PANEL * steps * PANEL + row % PANEL) * together
         for k in range(depth):
-            out[i * depth + k] = source[k * PANEL] if is_known else math.nan
+            place = k // together * together * PANEL + k % together
+            out[i * depth + k] = source[place] if is_known else math.nan

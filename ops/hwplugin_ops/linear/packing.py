@@ -1,8 +1,10 @@
 """How weights lie in memory: in panels of `PANEL` output features, each read front to back.
 
-A panel of floats is `[in_features, PANEL]`. A quantised panel has, for each 32 input features,
-`PANEL` float16 scales and then rows of `PANEL` 32-bit words. The lower half of a word holds
-weights of even input features and the upper half of odd ones, unsigned, first in the lowest bits.
+A panel of floats is `[in_features / n, PANEL, n]`, where `n` is `features_together`.
+
+A quantised panel has, for each 32 input features, `PANEL` float16 scales and then rows of `PANEL`
+32-bit words. The lower half of a word holds weights of even input features and the upper half of
+odd ones, unsigned, first in the lowest bits.
 """
 
 import contextlib
@@ -15,7 +17,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..native.tile import PANEL
+from ..native.tile import MULTIPLIES_BFLOAT16, PANEL
 
 FLOAT_KINDS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 QUANTIZED_BITS = {"Q4_0": 4, "Q8_0": 8}
@@ -62,12 +64,20 @@ class _Arena:
 _arena = _Arena()
 
 
+def features_together(kind: str) -> int:
+    """The input features of a float kind that one instruction multiplies."""
+    return 2 if kind == "BF16" and MULTIPLIES_BFLOAT16 else 1
+
+
 def pack(weight: Tensor) -> PackedWeight:
     """Pack a float32, float16 or bfloat16 matrix `[out_features, in_features]`."""
     kinds = [kind for kind, dtype in FLOAT_KINDS.items() if dtype == weight.dtype]
     if not kinds or weight.ndim != 2 or not weight.numel():
         raise ValueError(f"needs a float matrix, got {weight.dtype} of shape {list(weight.shape)}")
-    data = _in_panels(weight.detach(), lambda panels: panels.transpose(1, 2))
+    rows, together = weight.detach(), features_together(kinds[0])
+    if rows.shape[1] % together:
+        rows = torch.nn.functional.pad(rows, (0, 1))
+    data = _in_panels(rows, lambda panels: panels.unflatten(2, (-1, together)).transpose(1, 2))
     return PackedWeight(data, kinds[0], weight.shape[0], weight.shape[1])
 
 

@@ -15,6 +15,7 @@ def scale_(x: Tensor, factor: float) -> None:
 from .launch import Constant, Kernel, Launch, barrier, share, threads_for, workspace
 from .memory import (
     Pointer,
+    as_bfloat16,
     as_float16,
     as_float32,
     as_int16,
@@ -55,6 +56,7 @@ __all__ = [
     "Kernel",
     "Launch",
     "Pointer",
+    "as_bfloat16",
     "as_float16",
     "as_float32",
     "as_int16",

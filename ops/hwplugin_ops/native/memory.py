@@ -100,13 +100,13 @@ def _setitem(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
-def _loaded(pointer: Pointer, lanes: Any) -> Vector:
+def loaded(pointer: Pointer, lanes: Any) -> Vector:
     return Vector(lanes.literal_value, types.int32 if pointer.holds_indices else types.float32)
 
 
 @primitive
 def load(typing: Any, pointer: Any, lanes: Any) -> Any:
-    vector = _loaded(pointer, lanes)
+    vector = loaded(pointer, lanes)
     return vector(pointer, lanes), lambda context, builder, signature, values: emit_load(
         builder, values[0], pointer, vector.lanes
     )
@@ -140,7 +140,7 @@ def emit_readable(builder: Any, address: Any, pointer: Pointer, count: Any, lane
 @primitive
 def load_first(typing: Any, pointer: Any, count: Any, lanes: Any) -> Any:
     """As `load`, but reads at most `count` (> 0) elements. The other lanes are zero."""
-    vector = _loaded(pointer, lanes)
+    vector = loaded(pointer, lanes)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = emit_readable(builder, values[0], pointer, values[1], vector.lanes)
@@ -177,7 +177,7 @@ def store_first(typing: Any, pointer: Any, vector: Any, count: Any) -> Any:
 @primitive
 def load_pairs(typing: Any, pointer: Any, lanes: Any) -> Any:
     """The even and the odd ones of `2 * lanes` elements. In bfloat16 this needs no shuffle."""
-    vector = _loaded(pointer, lanes)
+    vector = loaded(pointer, lanes)
     pair = types.UniTuple(vector, 2)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -241,6 +241,7 @@ def _view(dtype: torch.dtype) -> Any:
 
 # The same address with another element type.
 as_float32, as_float16 = _view(torch.float32), _view(torch.float16)
+as_bfloat16 = _view(torch.bfloat16)
 as_int16, as_int32, as_int64 = _view(torch.int16), _view(torch.int32), _view(torch.int64)
 
 

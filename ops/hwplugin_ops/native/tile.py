@@ -8,11 +8,12 @@ from numba import types
 
 from . import codec, target
 from .codec import I16, I32, I64, shuffle
-from .memory import Pointer, emit_load, emit_store
+from .memory import Pointer, emit_load, emit_store, loaded
 from .vector import Vector, broadcast, emit_deinterleave, emit_fold, emit_interleave, primitive
 
 PANEL = 32 if target.has("avx512f") else 16
 """The lanes of a row: two registers on x86, so that six rows and their operands fit."""
+MULTIPLIES_BFLOAT16 = target.has("avx512bf16")
 
 
 def _row(builder: Any, address: Any, stride: Any, row: int) -> Any:
@@ -71,14 +72,39 @@ def add_tile(typing: Any, pointer: Any, stride: Any, tile: Any) -> Any:
     return _write_rows(pointer, tile, accumulate=True)
 
 
+class _BFloat16(ir.Type):
+    """llvmlite has no name for this type of LLVM's."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOAT16_REGISTER = ir.VectorType(_BFloat16(), 32)
+
+
+def _add_bfloat16_pairs(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    halves = []
+    for lanes in (range(16), range(16, 32)):
+        total, *pairs = (shuffle(builder, value, value, lanes) for value in (sums, a, b))
+        pairs = [builder.bitcast(value, _BFLOAT16_REGISTER) for value in pairs]
+        name = "llvm.x86.avx512bf16.dpbf16ps.512"
+        halves.append(codec.call(builder, name, total.type, total, *pairs))
+    return shuffle(builder, halves[0], halves[1], range(32))
+
+
 @primitive
 def add_outer(typing: Any, tile: Any, column: Any, stride: Any, vector: Any) -> Any:
-    """`tile[row] + column[row * stride] * vector`, for a float32 `column`."""
+    """`tile[row] + column[row * stride] * vector`, for a float32 `column`.
+
+    With `MULTIPLIES_BFLOAT16`, both may be int32: pairs of bfloat16, which make two steps at once.
+    """
 
     def emit(context: Any, builder: Any, row: int, *values: Any) -> Any:
         sums, address, stride, factor = values
         number = _everywhere(context, builder, _row(builder, address, stride, row), vector)
         previous = builder.extract_value(sums, row)
+        if vector.element == types.int32:
+            return _add_bfloat16_pairs(builder, previous, number, factor)
         return codec.elementwise(builder, "fmuladd", number, factor, previous)
 
     return _each_row(tile, (tile, column, types.int64, vector), emit)
@@ -90,9 +116,9 @@ def add_products(typing: Any, tile: Any, matrix: Any, stride: Any, vector: Any) 
 
     def emit(context: Any, builder: Any, row: int, *values: Any) -> Any:
         sums, address, stride, factor = values
-        loaded = emit_load(builder, _row(builder, address, stride, row), matrix, vector.lanes)
+        numbers = emit_load(builder, _row(builder, address, stride, row), matrix, vector.lanes)
         previous = builder.extract_value(sums, row)
-        return codec.elementwise(builder, "fmuladd", loaded, factor, previous)
+        return codec.elementwise(builder, "fmuladd", numbers, factor, previous)
 
     return _each_row(tile, (tile, matrix, types.int64, vector), emit)
 
@@ -120,7 +146,7 @@ def sum_rows(typing: Any, tile: Any) -> Any:
 @primitive
 def load_unordered(typing: Any, pointer: Any, lanes: Any) -> Any:
     """As `load`, in the order that is cheapest to widen: bfloat16's even elements come first."""
-    vector = Vector(lanes.literal_value)
+    vector = loaded(pointer, lanes)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if pointer.stored != torch.bfloat16:

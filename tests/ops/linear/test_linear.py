@@ -64,11 +64,11 @@ def test_any_layout_of_the_input():
         assert_close(linear(x, packed), reference.linear(x, weight), "F32")
 
 
-def test_the_path_for_bfloat16_instructions(monkeypatch):
+def test_the_path_for_matrix_units(monkeypatch):
     monkeypatch.setattr(product, "ONEDNN_TOKENS", 1)
     monkeypatch.setattr(product, "_ONEDNN_BYTES", 4096)
-    packed, weight = matrix("BF16", torch.bfloat16, 100, 64)
-    x, bias = torch.randn(2, 9, 64).bfloat16(), torch.randn(100).bfloat16()
+    packed, weight = matrix("BF16", torch.bfloat16, 100, 63)
+    x, bias = torch.randn(2, 9, 63).bfloat16(), torch.randn(100).bfloat16()
     assert_close(linear(x, packed, bias), reference.linear(x, weight, bias), "BF16")
 
 
@@ -84,6 +84,8 @@ def test_bad_input_is_refused():
         linear(torch.ones(2, 8), packed, torch.ones(3))
     with pytest.raises(ValueError, match="float64"):
         linear(torch.ones(2, 8).double(), packed)
+    with pytest.raises(ValueError, match=r"F32 weights need torch\.float32 input"):
+        linear(torch.ones(2, 8).half(), packed)
     with pytest.raises(ValueError, match="whole 18-byte blocks"):
         pack_gguf(torch.zeros(4, 20, dtype=torch.uint8), "Q4_0")
     with pytest.raises(ValueError, match="cannot pack Q5_K"):
