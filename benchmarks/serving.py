@@ -19,8 +19,11 @@ from rich.table import Table
 from serving_contenders import CORES, Engine, LlamaCpp
 from serving_models import LARGE_OPTIONS, kind_of, write_large_gguf
 
+from hwplugin_ops.native.tile import MULTIPLIES_BFLOAT16
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RACES = ("small", "large", "features")
+SPEEDS = ["prefill", "decode", "batch", "prefill_4000", "decode_4000"]
 NGRAM = {"method": "ngram", "num_speculative_tokens": 7}
 NOT_TIMED = {"weights_mb", "kv_tokens", "perplexity"}
 SECONDS_PER_CASE, MOST_ROUNDS = 6, 5  # the seconds are for each contender
@@ -73,20 +76,18 @@ class Race:
             self.entries[f"llama.cpp {kind}"] = Entry(LlamaCpp(llama_bench, file), cases)
 
     def small(self) -> None:
-        cases = ["prefill", "decode", "batch", "prefill_4000", "decode_4000"]
-        self.enter("ours bf16", cases, cold=True)
+        self.enter("ours bf16", SPEEDS, cold=True)
         if peer := self.arguments.vllm_cpu:
-            self.enter("C++ bf16", cases, peer, cold=True)
-            # Without bfloat16 instructions, this is the peer's faster way through a prompt.
-            self.enter("C++ fp32", cases, peer, dtype="float32")
+            self.enter("C++ bf16", SPEEDS, peer, cold=True)
+            if not MULTIPLIES_BFLOAT16:  # then this is the peer's faster way through a prompt
+                self.enter("C++ fp32", SPEEDS, peer, dtype="float32")
         for file in self.arguments.gguf:
             self.enter_gguf(file)
 
     def large(self) -> None:
-        cases = ["prefill", "decode", "short_batch"]
-        self.enter("ours bf16", cases, **LARGE_OPTIONS)
+        self.enter("ours bf16", SPEEDS, **LARGE_OPTIONS)
         if peer := self.arguments.vllm_cpu:
-            self.enter("C++ bf16", cases, peer, **LARGE_OPTIONS)
+            self.enter("C++ bf16", SPEEDS, peer, **LARGE_OPTIONS)
         for file in self.arguments.gguf:
             large = self.folder / f"random-1b-{kind_of(file)}.gguf"
             write_large_gguf(file, large)

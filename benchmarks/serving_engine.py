@@ -71,10 +71,6 @@ class Cases:
         """Generated tokens of 16 requests with 128 in and 64 out, their prompts' time included."""
         return 16 * DECODED / self._seconds([self._prompt(128) for _ in range(16)], DECODED)
 
-    def short_batch(self) -> float:
-        """The same with 16 in and 16 out, for models on which a peer would take many minutes."""
-        return 16 * 16 / self._seconds([self._prompt(16) for _ in range(16)], 16)
-
     def prefill_4000(self) -> float:
         self._long_prompt = self._prompt(4000)
         return 4000 / self._seconds([self._long_prompt], 1)

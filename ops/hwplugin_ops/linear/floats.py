@@ -10,6 +10,7 @@ from ..native import (
     as_int32,
     helper,
     load_first,
+    per_cache_line,
     prefetch,
     share,
     store,
@@ -19,6 +20,7 @@ from .panels import product_kernel
 
 # AVX-512 has twice the registers, and its bfloat16 sums take longer to be ready for the next step.
 _MOST_ROWS = 8 if PANEL == 32 else 6
+_LINES_AHEAD = 128  # of a single pass over the weights
 
 
 def row_size(in_features: int) -> int:
@@ -55,11 +57,17 @@ def _some_rows(
     rows: int,
 ) -> None:
     # Each pass fetches its share of the next run, so that memory works all the while.
-    ahead = weights + count * PANEL + int(count * PANEL * done / total)
+    lead = (
+        count * PANEL
+        if rows < total
+        else min(count * PANEL, _LINES_AHEAD * per_cache_line(weights))
+    )
+    ahead = weights + lead + int(count * PANEL * done / total)
     pace = int(PANEL * rows / total + 0.99)
     tile = zero_tile(rows, PANEL)
     for k in range(count):
-        prefetch(ahead + k * pace)
+        for line in range(0, PANEL, per_cache_line(weights)):
+            prefetch(ahead + k * pace + line)
         tile = add_outer(tile, x + k, stride, load_unordered(weights + k * PANEL, PANEL))
     add_tile(sums, PANEL, tile)
 

@@ -13,11 +13,15 @@ from ..native import (
     splat,
     store,
     store_first,
+    target,
 )
 from ..native.tile import PANEL, in_order
 
-STREAMS = 4
-"""A thread reads this many distant panels in turns: one stream gets two thirds of the bandwidth."""
+STREAMS = 1 if target.has("avx512f") else 4
+"""A thread reads this many distant panels in turns.
+
+One stream gets two thirds of the bandwidth on Zen 3. On Zen 5 it gets all, and turns cost half.
+"""
 
 
 @helper

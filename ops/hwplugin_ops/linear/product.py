@@ -77,7 +77,7 @@ def packed_linear(
         groups = -(-tokens // max(_GROUP_WORDS // stride, _LEAST_GROUP))
         group = min(tokens, -(-tokens // (24 * groups)) * 24)
         # Few tokens are bound by memory, which is fastest when streams alternate by the kilobyte.
-        run = _LONG_RUN if tokens > 6 else kilobyte_run * min(tokens, 2)
+        run = _LONG_RUN if tokens > 6 or STREAMS == 1 else kilobyte_run * min(tokens, 2)
         threads = threads_for(tokens * in_features * out_features, 1 << 15)
         launch(
             threads,

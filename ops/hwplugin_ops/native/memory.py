@@ -228,6 +228,11 @@ def prefetch(typing: Any, pointer: Any) -> Any:
     return types.none(pointer), generate
 
 
+@primitive
+def per_cache_line(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda *_: I64(64 // pointer.stored.itemsize)
+
+
 def _view(dtype: torch.dtype) -> Any:
     viewed = Pointer(dtype)
 

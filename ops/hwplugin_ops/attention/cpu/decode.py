@@ -19,6 +19,7 @@ from ...native import (
     load_first,
     maximum,
     padded,
+    per_cache_line,
     prefetch,
     repeat,
     share,
@@ -92,7 +93,7 @@ def _score(
     quantized: int,
     usual_size: int,
 ) -> None:
-    size, line = usual_size or layer[KEY_SIZE], 64 if quantized else 32
+    size, line = usual_size or layer[KEY_SIZE], per_cache_line(cache)
     whole = size // PANEL * PANEL
     for key in range(count):
         entry, later = cache + offsets[key], cache + offsets[key + _CHUNK]

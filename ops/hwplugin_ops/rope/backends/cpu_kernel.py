@@ -13,6 +13,7 @@ from hwplugin_ops.native import (
     Pointer,
     fma,
     helper,
+    per_cache_line,
     prefetch,
     share,
     splat,
@@ -23,7 +24,6 @@ from hwplugin_ops.rope.backends.cpu_lanes import (
     load_members,
     load_per_pair,
     pair_numbers,
-    per_cache_line,
     store_members,
 )
 from hwplugin_ops.rope.backends.strided import ONE_SEQUENCE, Walk

@@ -125,11 +125,6 @@ def pair_numbers(typing: Any, order: Any, lanes: Any) -> Any:
 
 
 @primitive
-def per_cache_line(typing: Any, pointer: Any) -> Any:
-    return types.int64(pointer), lambda *_: codec.I64(64 // pointer.stored.itemsize)
-
-
-@primitive
 def copy_elements(typing: Any, target: Any, source: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         cgutils.raw_memcpy(builder, *values, target.stored.itemsize)
