@@ -15,11 +15,9 @@ from ..native import (
     share,
     store,
 )
-from ..native.tile import PANEL, add_outer, add_tile, load_unordered, zero_tile
+from ..native.tile import PANEL, ROWS, add_outer, add_tile, keep_rolled, load_unordered, zero_tile
 from .panels import product_kernel
 
-# AVX-512 has twice the registers, and its bfloat16 sums take longer to be ready for the next step.
-_MOST_ROWS = 8 if PANEL == 32 else 6
 _LINES_AHEAD = 128  # of a single pass over the weights
 
 
@@ -66,6 +64,7 @@ def _some_rows(
     pace = int(PANEL * rows / total + 0.99)
     tile = zero_tile(rows, PANEL)
     for k in range(count):
+        keep_rolled()
         for line in range(0, PANEL, per_cache_line(weights)):
             prefetch(ahead + k * pace + line)
         tile = add_outer(tile, x + k, stride, load_unordered(weights + k * PANEL, PANEL))
@@ -94,9 +93,9 @@ def _multiply(
     w, row = weights + (panel * depth + start) * PANEL, 0
     while row < rows:
         at, to, left = x + row * stride + start, sums + row * PANEL, rows - row
-        if left >= _MOST_ROWS and left != _MOST_ROWS + 2:
-            _some_rows(at, stride, w, count, to, row, rows, _MOST_ROWS)
-            row += _MOST_ROWS
+        if left >= ROWS and left != ROWS + 2:
+            _some_rows(at, stride, w, count, to, row, rows, ROWS)
+            row += ROWS
         elif left >= 4:
             _some_rows(at, stride, w, count, to, row, rows, 4)
             row += 4

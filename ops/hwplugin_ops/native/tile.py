@@ -12,8 +12,22 @@ from .memory import Pointer, emit_load, emit_store, loaded
 from .vector import Vector, broadcast, emit_deinterleave, emit_fold, emit_interleave, primitive
 
 PANEL = 32 if target.has("avx512f") else 16
-"""The lanes of a row: two registers on x86, so that six rows and their operands fit."""
+"""The lanes of a row: two registers on x86."""
+ROWS = 8 if target.has("avx512f") else 6
+"""Rows that fit the registers with their operands, and keep the multipliers busy."""
 MULTIPLIES_BFLOAT16 = target.has("avx512bf16")
+
+
+@primitive
+def keep_rolled(typing: Any) -> Any:
+    """Stops LLVM from unrolling the loop around it, which would spill a full tile's registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "", [], True).attributes.add(
+            "convergent"
+        )
+
+    return types.none(), generate
 
 
 def _row(builder: Any, address: Any, stride: Any, row: int) -> Any:
@@ -108,6 +122,15 @@ def add_outer(typing: Any, tile: Any, column: Any, stride: Any, vector: Any) -> 
         return codec.elementwise(builder, "fmuladd", number, factor, previous)
 
     return _each_row(tile, (tile, column, types.int64, vector), emit)
+
+
+@primitive
+def as_operands(typing: Any, pointer: Any, together: Any) -> Any:
+    """For `add_outer`: float32 memory as it is, or as pairs of bfloat16 if `together` is 2."""
+    viewed = Pointer(torch.int32) if together.literal_value == 2 else pointer
+    return viewed(pointer, together), lambda context, builder, signature, values: builder.bitcast(
+        values[0], context.get_value_type(viewed)
+    )
 
 
 @primitive

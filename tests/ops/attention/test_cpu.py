@@ -15,7 +15,7 @@ BATCHES = {
 # heads, key heads, key size, value size, settings
 LAYERS = {
     "grouped": (9, 3, 64, 64, {}),
-    "odd sizes": (7, 1, 24, 10, {}),
+    "odd sizes": (7, 1, 23, 10, {}),
     "window": (2, 2, 32, 32, {"window": 20}),
     "encoder": (4, 2, 16, 16, {"causal": False}),
     "encoder window": (4, 2, 16, 16, {"causal": False, "window": 9}),

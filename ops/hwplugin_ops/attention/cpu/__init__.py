@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...native import threads_for, workspace
 from ...native.rows import FLOATS
+from ...native.tile import MULTIPLIES_BFLOAT16
 from ..batch import SCALE_BYTES, AttentionSpec, PagedBatch
 from . import decode, layout, prefill, store
 
@@ -81,7 +82,8 @@ class _Layer:
         choices = (*types, torch.float32, torch.float32, torch.float32, is_int8)
         is_usual = spec.key_size == spec.value_size in (64, 128) and not spec.latent
         self.short = decode.attend_short.specialize(*choices, spec.key_size if is_usual else 0)
-        self.long = prefill.attend_long.specialize(*choices)
+        is_paired = MULTIPLIES_BFLOAT16 and dtype == cache.dtype == torch.bfloat16
+        self.long = prefill.attend_long.specialize(*choices, 2 if is_paired else 1)
         sizes = spec.key_size, spec.value_size
         self.scratch_size = max(decode.scratch_size(*sizes), prefill.scratch_size(*sizes))
 

@@ -67,6 +67,13 @@ def scales(layer: Pointer, entry: Pointer) -> Pointer:
 
 
 @helper
+def needs_no_adjusting(layer: Pointer, soft_cap: float, least: int, most: int) -> bool:
+    """Whether `adjusted` changes no score at distances from `least` to `most`."""
+    is_visible = -layer[REACH_BACK] <= least and most <= layer[REACH_AHEAD]
+    return is_visible and not soft_cap and not layer[HAS_ALIBI]
+
+
+@helper
 def adjusted(layer: Pointer, scores: Any, soft_cap: float, distance: Any, slopes: Any) -> Any:
     """Scores after soft cap, ALiBi and mask. `distance` is the key's position less the query's."""
     if soft_cap > 0:

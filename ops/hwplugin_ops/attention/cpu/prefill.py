@@ -3,10 +3,13 @@
 So the softmax needs no sums across lanes, and keys and values are used as the cache lays them out.
 """
 
+from typing import Any
+
 from ...native import (
     Constant,
     Kernel,
     Pointer,
+    as_bfloat16,
     as_int64,
     exp,
     helper,
@@ -18,7 +21,16 @@ from ...native import (
     store,
     store_first,
 )
-from ...native.tile import PANEL, add_outer, add_tile, store_tile, zero_tile
+from ...native.tile import (
+    PANEL,
+    ROWS,
+    add_outer,
+    add_products,
+    as_operands,
+    keep_rolled,
+    store_tile,
+    zero_tile,
+)
 from .layout import (
     GROUP,
     KEY_SIZE,
@@ -29,12 +41,13 @@ from .layout import (
     adjusted,
     is_short,
     locate,
+    needs_no_adjusting,
     scales,
     sequence,
     visible,
 )
 
-_CHUNK, _PANELS = 48, 8
+_CHUNK, _PANELS = 8 * ROWS, 8
 _SCORE_FLOATS, _OFFSET_FLOATS = _CHUNK * PANEL, 2 * _CHUNK
 # A panel holds vectors of PANEL queries: these four, then their channels, then their results.
 _POSITION, _SLOPE, _HIGHEST, _TOTAL, _QUERIES = (row * PANEL for row in range(5))
@@ -48,17 +61,28 @@ def scratch_size(key_size: int, value_size: int) -> int:
 
 
 @helper
-def _widen(source: Pointer, size: int, scale: float, to: Pointer) -> None:
+def _copy(source: Pointer, size: int, scale: float, to: Pointer) -> None:
     for i in range(0, size, 16):
         store(to + i, load_first(source + i, size - i, 16) * scale)
 
 
 @helper
-def _score(panel: Pointer, keys: Pointer, stride: int, size: int, count: int, to: Pointer) -> None:
-    for key in range(0, count, 6):
-        tile, six_keys = zero_tile(6, PANEL), keys + key * stride
+def _to_operands(source: Pointer, size: int, scale: float, to: Pointer, together: int) -> None:
+    if together == 2:
+        _copy(source, size, scale, as_bfloat16(to))
+    else:
+        _copy(source, size, scale, to)
+
+
+@helper
+def _score(
+    queries: Pointer, keys: Pointer, stride: int, size: int, count: int, to: Pointer
+) -> None:
+    for key in range(0, count, ROWS):
+        tile, some_keys = zero_tile(ROWS, PANEL), keys + key * stride
         for i in range(size):
-            tile = add_outer(tile, six_keys + i, stride, load(panel + _QUERIES + i * PANEL, PANEL))
+            keep_rolled()
+            tile = add_outer(tile, some_keys + i, stride, load(queries + i * PANEL, PANEL))
         store_tile(to + key * PANEL, PANEL, tile)
 
 
@@ -66,40 +90,51 @@ def _score(panel: Pointer, keys: Pointer, stride: int, size: int, count: int, to
 def _weigh(
     layer: Pointer,
     panel: Pointer,
-    results: Pointer,
     scores: Pointer,
     start: int,
     count: int,
+    scale: float,
     soft_cap: float,
-) -> None:
-    """Turn scores `[keys, PANEL]` into weights, and rescale the results so far to match."""
+) -> Any:
+    """Turn scores `[keys, PANEL]` into weights. Returns the factor for the results so far."""
+    earliest, latest = int(panel[_POSITION]), int(panel[_POSITION + PANEL - 1])
+    if not needs_no_adjusting(layer, soft_cap, start - latest, start + count - 1 - earliest):
+        for key in range(count):
+            distance = (start + key) - load(panel + _POSITION, PANEL)
+            values = load(scores + key * PANEL, PANEL) * scale
+            values = adjusted(layer, values, soft_cap, distance, load(panel + _SLOPE, PANEL))
+            store(scores + key * PANEL, values)
+        scale = 1.0
     highest = before = load(panel + _HIGHEST, PANEL)
     for key in range(count):
-        distance = (start + key) - load(panel + _POSITION, PANEL)
-        values = load(scores + key * PANEL, PANEL)
-        values = adjusted(layer, values, soft_cap, distance, load(panel + _SLOPE, PANEL))
-        store(scores + key * PANEL, values)
-        highest = maximum(highest, values)
+        highest = maximum(highest, load(scores + key * PANEL, PANEL) * scale)
     total, factor = splat(0.0, PANEL), exp(before - highest)
     for key in range(count):
-        weights = exp(load(scores + key * PANEL, PANEL) - highest)
+        weights = exp(load(scores + key * PANEL, PANEL) * scale - highest)
         store(scores + key * PANEL, weights)
         total += weights
     store(panel + _HIGHEST, highest)
     store(panel + _TOTAL, load(panel + _TOTAL, PANEL) * factor + total)
-    for i in range(layer[VALUE_SIZE]):
-        store(results + i * PANEL, load(results + i * PANEL, PANEL) * factor)
+    return factor
 
 
 @helper
 def _add_values(
-    results: Pointer, values: Pointer, stride: int, size: int, count: int, weights: Pointer
+    results: Pointer,
+    factor: Any,
+    values: Pointer,
+    stride: int,
+    size: int,
+    count: int,
+    weights: Pointer,
 ) -> None:
-    for i in range(0, size, 6):
-        tile = zero_tile(6, PANEL)
+    for i in range(0, size, ROWS):
+        tile = zero_tile(ROWS, PANEL)
         for key in range(count):
+            keep_rolled()
             tile = add_outer(tile, values + key * stride + i, 1, load(weights + key * PANEL, PANEL))
-        add_tile(results + i * PANEL, PANEL, tile)
+        tile = add_products(tile, results + i * PANEL, PANEL, factor)
+        store_tile(results + i * PANEL, PANEL, tile)
 
 
 @Kernel
@@ -115,13 +150,16 @@ def attend_long(
     sinks: Pointer,
     scratch: Pointer,
     quantized: Constant,
+    together: Constant,
     query_stride: int,
     head_stride: int,
     scratch_stride: int,
     scale: float,
     soft_cap: float,
 ) -> None:
+    """`together` is 2 to multiply queries and keys as pairs of bfloat16, which is exact, else 1."""
     group, key_size, value_size = layer[GROUP], layer[KEY_SIZE], layer[VALUE_SIZE]
+    key_words = (key_size + together - 1) // together
     stride = key_size + value_size + _SPARE
     results_start, panel_size = _QUERIES + key_size * PANEL, _QUERIES + stride * PANEL
     panels = scratch + thread * scratch_stride
@@ -150,8 +188,8 @@ def attend_long(
                 lane[_POSITION], lane[_SLOPE] = length - tokens + offset, slopes[head]
                 lane[_HIGHEST], lane[_TOTAL] = sinks[head], 1
                 source = query + (token + offset) * query_stride + head * head_stride
-                _widen(source, key_size, scale, keys)
-                for i in range(key_size):
+                _to_operands(source, key_size, 1.0, keys, together)
+                for i in range(key_words):
                     lane[_QUERIES + i * PANEL] = keys[i]
             for number in range(used):
                 for i in range(results_start, panel_size, PANEL):
@@ -166,8 +204,8 @@ def attend_long(
                     entry = cache + offsets[key]
                     key_scale = scales(layer, entry)[0] if quantized else 1.0
                     value_scale = scales(layer, entry)[1] if quantized else 1.0
-                    _widen(entry, key_size, key_scale, keys + key * stride)
-                    _widen(
+                    _to_operands(entry, key_size, key_scale, keys + key * stride, together)
+                    _copy(
                         entry + layer[VALUE_START], value_size, value_scale, values + key * stride
                     )
                 for number in range(used):
@@ -176,9 +214,12 @@ def attend_long(
                     low, high = visible(layer, span[0], span[1], length)
                     seen, results = min(count, high - chunk), panel + results_start
                     if seen > 0 and low < chunk + count:
-                        _score(panel, keys, stride, key_size, seen, scores)
-                        _weigh(layer, panel, results, scores, chunk, seen, soft_cap)
-                        _add_values(results, values, stride, value_size, seen, scores)
+                        queries = as_operands(panel + _QUERIES, together)
+                        _score(
+                            queries, as_operands(keys, together), stride, key_words, seen, scores
+                        )
+                        factor = _weigh(layer, panel, scores, chunk, seen, scale, soft_cap)
+                        _add_values(results, factor, values, stride, value_size, seen, scores)
 
             for row in range(rows):
                 offset, head = divmod(first + row, group)
