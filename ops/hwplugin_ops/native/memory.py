@@ -15,7 +15,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from . import codec
 from .codec import I8, I32, I64, STORED
-from .vector import Vector, broadcast, emit_deinterleave, emit_interleave, primitive
+from .vector import Vector, broadcast, primitive
 
 
 class Pointer(types.Type):
@@ -172,41 +172,6 @@ def store_first(typing: Any, pointer: Any, vector: Any, count: Any) -> Any:
             cgutils.raw_memcpy(builder, address, spare, count, pointer.stored.itemsize)
 
     return types.none(pointer, vector, types.int64), generate
-
-
-@primitive
-def load_pairs(typing: Any, pointer: Any, lanes: Any) -> Any:
-    """The even and the odd ones of `2 * lanes` elements. In bfloat16 this needs no shuffle."""
-    vector = loaded(pointer, lanes)
-    pair = types.UniTuple(vector, 2)
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        if pointer.stored == torch.bfloat16:
-            both = emit_load(builder, values[0], Pointer(torch.int32), vector.lanes)
-            halves = codec.split_bfloat16_pairs(builder, both)
-        else:
-            both = emit_load(builder, values[0], pointer, 2 * vector.lanes)
-            halves = emit_deinterleave(builder, both)
-        return context.make_tuple(builder, pair, halves)
-
-    return pair(pointer, lanes), generate
-
-
-@primitive
-def store_pairs(typing: Any, pointer: Any, even: Any, odd: Any) -> Any:
-    """The reverse of `load_pairs`."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address, *halves = values
-        if pointer.stored == torch.bfloat16:
-            low, high = (codec.round_bfloat16(builder, half) for half in halves)
-            low = builder.lshr(low, codec.ints(low, 16))
-            high = builder.and_(high, codec.ints(high, -0x10000))
-            emit_store(builder, address, Pointer(torch.int32), builder.or_(low, high))
-        else:
-            emit_store(builder, address, pointer, emit_interleave(builder, *halves))
-
-    return types.none(pointer, even, odd), generate
 
 
 @primitive

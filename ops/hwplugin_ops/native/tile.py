@@ -52,17 +52,6 @@ def zero_tile(typing: Any, rows: Any, lanes: Any) -> Any:
     return _each_row(tile, (rows, lanes), lambda *_: ir.Constant(vector.llvm, None))
 
 
-@primitive
-def load_tile(typing: Any, pointer: Any, stride: Any, rows: Any, lanes: Any) -> Any:
-    vector = Vector(lanes.literal_value)
-
-    def emit(context: Any, builder: Any, row: int, address: Any, stride: Any, *_: Any) -> Any:
-        return emit_load(builder, _row(builder, address, stride, row), pointer, vector.lanes)
-
-    tile = types.UniTuple(vector, rows.literal_value)
-    return _each_row(tile, (pointer, types.int64, rows, lanes), emit)
-
-
 def _write_rows(pointer: Pointer, tile: Any, accumulate: bool) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address, stride, rows = values

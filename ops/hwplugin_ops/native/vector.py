@@ -124,12 +124,6 @@ def where_less(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 
 
 @primitive
-def to_float(typing: Any, integers: Any) -> Any:
-    vector = Vector(integers.lanes)
-    return _emit(vector, (integers,), lambda builder, value: builder.sitofp(value, vector.llvm))
-
-
-@primitive
 def reinterpret(typing: Any, value: Any) -> Any:
     """The bits of a float32 vector as int32, or the reverse."""
     vector = Vector(value.lanes, types.int32 if value.element == types.float32 else types.float32)
@@ -165,13 +159,6 @@ def max_lanes(typing: Any, vector: Any) -> Any:
 
 
 @primitive
-def swap_pairs(typing: Any, vector: Any) -> Any:
-    """Lanes 1, 0, 3, 2, ..."""
-    lanes = [lane ^ 1 for lane in range(vector.lanes)]
-    return _emit(vector, (vector,), lambda builder, value: shuffle(builder, value, value, lanes))
-
-
-@primitive
 def repeat(typing: Any, vector: Any, times: Any) -> Any:
     """The whole vector, several times in a row."""
     lanes = list(range(vector.lanes)) * times.literal_value
@@ -187,21 +174,6 @@ def emit_interleave(builder: Any, even: Any, odd: Any) -> Any:
 
 def emit_deinterleave(builder: Any, value: Any) -> list[Any]:
     return [shuffle(builder, value, value, range(first, value.type.count, 2)) for first in (0, 1)]
-
-
-@primitive
-def interleave(typing: Any, even: Any, odd: Any) -> Any:
-    """even[0], odd[0], even[1], odd[1], ..."""
-    return _emit(Vector(2 * even.lanes), (even, odd), emit_interleave)
-
-
-@primitive
-def deinterleave(typing: Any, vector: Any) -> Any:
-    """The even lanes and the odd lanes."""
-    pair = types.UniTuple(Vector(vector.lanes // 2), 2)
-    return pair(vector), lambda context, builder, signature, values: context.make_tuple(
-        builder, pair, emit_deinterleave(builder, values[0])
-    )
 
 
 @helper

@@ -15,13 +15,12 @@ def convert(thread: int, threads: int, source: Pointer, result: Pointer, count: 
 
 
 @Kernel
-def turn(thread: int, threads: int, x: Pointer, lanes: Constant, twice: Constant, factor: float):
-    even, odd = native.load_pairs(x, lanes)
+def rescale(thread: int, threads: int, x: Pointer, lanes: Constant, twice: Constant, factor: float):
+    values = native.load(x, lanes)
     if twice:
-        even *= 2
-    even, odd = native.deinterleave(native.swap_pairs(native.interleave(even, odd)))
-    native.store_pairs(x, -even, native.fma(odd, factor, 1))
-    x[2 * lanes] = x[0] + 1
+        values *= 2
+    native.store(x, -native.fma(values, factor, 1))
+    x[lanes] = x[0] + 1
 
 
 @Kernel
@@ -76,10 +75,10 @@ def test_int8_rounds_to_even_and_saturates():
 
 
 @pytest.mark.parametrize("dtype, twice", [(torch.bfloat16, True), (torch.float16, False)])
-def test_pairs_constants_and_single_elements(dtype, twice):
+def test_constants_and_single_elements(dtype, twice):
     x = torch.arange(9).to(dtype)
-    turn.specialize(dtype, 4, twice)(1, x.data_ptr(), 0.5 if twice else 1)
-    assert x.tolist() == [-1, 1, -3, 3, -5, 5, -7, 7, 0]
+    rescale.specialize(dtype, 8, twice)(1, x.data_ptr(), 0.5 if twice else 1)
+    assert x.tolist() == [-1, -2, -3, -4, -5, -6, -7, -8, 0]
 
 
 def test_exp():

@@ -22,10 +22,7 @@ _WORDS = Pointer(torch.int32)
 def _load_even_and_odd(builder: Any, address: Any, pointer: Pointer, lanes: int) -> list[Any]:
     if pointer.stored != torch.bfloat16:
         return emit_deinterleave(builder, emit_load(builder, address, pointer, 2 * lanes))
-    words = emit_load(builder, address, _WORDS, lanes)
-    even = builder.shl(words, codec.ints(words, 16))
-    odd = builder.and_(words, codec.ints(words, -0x10000))
-    return [builder.bitcast(bits, Vector(lanes).llvm) for bits in (even, odd)]
+    return codec.split_bfloat16_pairs(builder, emit_load(builder, address, _WORDS, lanes))
 
 
 def _store_even_and_odd(builder: Any, address: Any, pointer: Pointer, even: Any, odd: Any) -> None:

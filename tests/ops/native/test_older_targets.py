@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from hwplugin_ops.native import target
+
 OPS = Path(__file__).parents[1]
 TESTS = [
     "native/test_toolkit.py::test_every_value_widens_exactly",
@@ -18,8 +20,11 @@ TESTS = [
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 code")
-def test_kernels_are_right_without_avx_fma_or_f16c():
+@pytest.mark.parametrize("name, features", [("generic", ""), ("haswell", "+avx2,+fma,+f16c")])
+def test_kernels_are_right_on_older_processors(name, features):
+    if features and not target.has("avx512f"):
+        pytest.skip("this processor is no newer")
     command = [sys.executable, "-m", "pytest", "-q", *(str(OPS / test) for test in TESTS)]
-    environment = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
