@@ -126,7 +126,7 @@ def report(race: str, results: dict[str, dict[str, list[Any]]], out: Path) -> No
 def _cell(values: list[float]) -> str:
     if len(values) < 2:
         return "".join(f"{value:.5g}" for value in values)
-    return f"{statistics.median(values):.4g} ({min(values):.3g} to {max(values):.3g})"
+    return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
 
 
 def parse(words: list[str] | None = None) -> argparse.Namespace:
