@@ -86,6 +86,9 @@ def start(python: Path) -> Iterator[CppPeer]:
                 stdout=log,
                 stderr=log,
                 pass_fds=[writer],
+                # vLLM's CPU build binds its threads when it serves. Unbound, two can wake on one
+                # core, and each call then waits for a tick of the scheduler.
+                env={**os.environ, "OMP_PROC_BIND": "true"},
                 text=True,
             )
         except OSError as error:
